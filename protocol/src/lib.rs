@@ -1,0 +1,119 @@
+//! Messages between the host and the guest's init.
+//!
+//! The host opens one vsock connection to [`INIT_PORT`] for each [`Request`]. The guest opens one to [`READY_PORT`]
+//! when it has booted, and one to [`NETWORK_PORT`] for each TCP connection made inside it. All that the guest sends
+//! is hostile input: [`frame`] bounds its size, and the receiver checks its meaning.
+
+pub mod frame;
+pub mod process;
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// Raised whenever a message changes shape, since the encoding does not describe itself.
+pub const VERSION: u32 = 1;
+
+/// The guest's port, where init takes requests.
+pub const INIT_PORT: u32 = 1;
+/// The host's port where init sends [`Ready`].
+pub const READY_PORT: u32 = 1;
+/// The host's port where the guest sends a [`Destination`], and then that connection's bytes.
+pub const NETWORK_PORT: u32 = 2;
+
+/// The account that the base image creates and commands run as.
+pub const USER_NAME: &str = "agent";
+pub const USER_ID: u32 = 1000;
+pub const USER_HOME: &str = "/home/agent";
+pub const PATH: &str = "/home/agent/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// Serial numbers of the guest's disks. Device names depend on the engine; these do not.
+pub mod disk {
+    pub const BASE: &str = "base";
+    pub const AGENT: &str = "agent";
+    pub const PROJECT: &str = "project";
+    /// The sandbox's own ext4 disk, or a builder's scratch space.
+    pub const WRITABLE: &str = "writable";
+    /// Where a builder leaves what it made.
+    pub const OUTPUT: &str = "output";
+}
+
+/// Where each layer is mounted by itself, read-only, under its serial number.
+pub const LAYERS_FOLDER: &str = "/run/vmrun/layers";
+/// Holds a link to each disk's device, under its serial number.
+pub const DISKS_FOLDER: &str = "/dev/vmrun";
+/// Where a command in [`process::View::Tools`] finds the sandbox's root.
+pub const SANDBOX_FROM_TOOLS: &str = "/mnt";
+
+/// The end of the first stage: the shared layers are mounted and init is listening.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Ready {
+    pub version: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// The second stage. Answered with a [`Reply`].
+    Start(Start),
+    /// Followed by [`process::Input`] one way and [`process::Output`] the other.
+    Run(process::Command),
+    /// Ends every process but init, so that the project holds still. Answered with a [`Reply`].
+    EndProcesses,
+    /// Flushes the disk and powers off. Not answered.
+    PowerOff,
+}
+
+pub type Reply = Result<(), String>;
+
+/// All that makes a generic guest one particular sandbox.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Start {
+    pub seed: [u8; 32],
+    pub since_epoch: Duration,
+    pub hostname: String,
+    /// The root's layers, topmost first. With none, the initramfs stays the root: that is how the base is built.
+    pub layers: Vec<String>,
+    pub files: Vec<File>,
+}
+
+/// A file that init writes into the new root, with any missing parent folders.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct File {
+    pub path: OsString,
+    #[serde(with = "serde_bytes")]
+    pub contents: Vec<u8>,
+    pub owner: User,
+    /// Whether a version from an earlier start is overwritten.
+    pub replace: bool,
+}
+
+impl File {
+    /// A file that is written anew at every start.
+    pub fn new(path: impl Into<OsString>, contents: impl Into<Vec<u8>>, owner: User) -> Self {
+        Self { path: path.into(), contents: contents.into(), owner, replace: true }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum User {
+    Root,
+    Agent,
+}
+
+impl User {
+    /// The number of both the user and its group.
+    pub fn id(self) -> u32 {
+        match self {
+            Self::Root => 0,
+            Self::Agent => USER_ID,
+        }
+    }
+}
+
+/// Where a TCP connection made in the guest was going: the name that it looked up, or else the address.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Destination {
+    pub host: String,
+    pub port: u16,
+}

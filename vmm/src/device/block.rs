@@ -1,0 +1,244 @@
+//! The block device (virtio 1.2, section 5.2), on a raw file.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{FallocateFlags, fallocate};
+use virtio_bindings::virtio_blk::*;
+use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
+use virtio_queue::{Reader, Writer};
+
+use super::{Description, Device, GuestFault, MAX_RING_SIZE, Progress, Ring};
+use crate::{Access, Disk, Doing, Error};
+
+const SECTOR_BYTES: u64 = 512;
+/// Data moves through a buffer of this size, which stays in the CPU's cache.
+const BUFFER_BYTES: usize = 256 << 10;
+/// Linux sends at most 4 MiB.
+const MAX_REQUEST_BYTES: usize = 64 << 20;
+const MAX_DISCARD_SECTORS: u32 = 1 << 22;
+
+pub struct Block {
+    file: File,
+    bytes: u64,
+    access: Access,
+    serial: String,
+    buffer: Vec<u8>,
+}
+
+/// Why a request failed, as the status byte reports it.
+enum Failure {
+    Io,
+    Unsupported,
+}
+
+impl From<io::Error> for Failure {
+    fn from(_: io::Error) -> Self {
+        Self::Io
+    }
+}
+
+impl Block {
+    pub fn open(disk: &Disk) -> Result<Self, Error> {
+        let file = crate::open(&disk.path, disk.access != Access::ReadOnly)?;
+        let bytes = file.metadata().doing("read a disk's size")?.len() / SECTOR_BYTES * SECTOR_BYTES;
+        Ok(Self { file, bytes, access: disk.access, serial: disk.serial.clone(), buffer: vec![0; BUFFER_BYTES] })
+    }
+
+    fn serve(&mut self, mut request: Reader<'_>, mut reply: Writer<'_>) -> Result<usize, GuestFault> {
+        let kind = u32::from_le(request.read_obj()?);
+        let _priority: u32 = request.read_obj()?;
+        let sector = u64::from_le(request.read_obj()?);
+        let status_offset = reply.available_bytes().checked_sub(1).ok_or(GuestFault::ShortBuffer)?;
+        let mut status = reply.split_at(status_offset)?;
+        let writable = self.access != Access::ReadOnly;
+        let result = match kind {
+            VIRTIO_BLK_T_IN => self.read(sector, &mut reply),
+            VIRTIO_BLK_T_OUT if writable => self.write(sector, &mut request),
+            VIRTIO_BLK_T_DISCARD if writable => self.discard(&mut request),
+            VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD => Err(Failure::Io),
+            VIRTIO_BLK_T_FLUSH if self.access == Access::Durable => self.file.sync_data().map_err(Failure::from),
+            VIRTIO_BLK_T_FLUSH => Ok(()),
+            VIRTIO_BLK_T_GET_ID => self.identify(&mut reply),
+            _ => Err(Failure::Unsupported),
+        };
+        let code = match result {
+            Ok(()) => VIRTIO_BLK_S_OK,
+            Err(Failure::Io) => VIRTIO_BLK_S_IOERR,
+            Err(Failure::Unsupported) => VIRTIO_BLK_S_UNSUPP,
+        };
+        status.write_all(&code.to_le_bytes()[..1])?;
+        Ok(reply.bytes_written() + 1)
+    }
+
+    /// The byte offset of a range, if it is made of whole sectors and lies inside the disk.
+    fn offset(&self, sector: u64, length: u64) -> Result<u64, Failure> {
+        let start = sector.checked_mul(SECTOR_BYTES).ok_or(Failure::Io)?;
+        let end = start.checked_add(length).ok_or(Failure::Io)?;
+        if end <= self.bytes && length.is_multiple_of(SECTOR_BYTES) { Ok(start) } else { Err(Failure::Io) }
+    }
+
+    /// Calls `copy` with the buffer and the file offset for each piece of a transfer.
+    fn transfer(
+        &mut self,
+        sector: u64,
+        length: usize,
+        mut copy: impl FnMut(&File, &mut [u8], u64) -> io::Result<()>,
+    ) -> Result<(), Failure> {
+        if length > MAX_REQUEST_BYTES {
+            return Err(Failure::Io);
+        }
+        let start = self.offset(sector, length as u64)?;
+        for done in (0..length).step_by(BUFFER_BYTES) {
+            copy(&self.file, &mut self.buffer[..BUFFER_BYTES.min(length - done)], start + done as u64)?;
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, sector: u64, reply: &mut Writer<'_>) -> Result<(), Failure> {
+        self.transfer(sector, reply.available_bytes(), |file, piece, offset| {
+            file.read_exact_at(piece, offset)?;
+            reply.write_all(piece)
+        })
+    }
+
+    fn write(&mut self, sector: u64, request: &mut Reader<'_>) -> Result<(), Failure> {
+        self.transfer(sector, request.available_bytes(), |file, piece, offset| {
+            request.read_exact(piece)?;
+            file.write_all_at(piece, offset)
+        })
+    }
+
+    fn discard(&self, request: &mut Reader<'_>) -> Result<(), Failure> {
+        let sector = u64::from_le(request.read_obj()?);
+        let sectors = u32::from_le(request.read_obj()?);
+        let flags: u32 = request.read_obj()?;
+        if flags != 0 || sectors > MAX_DISCARD_SECTORS || request.available_bytes() > 0 {
+            return Err(Failure::Unsupported);
+        }
+        let length = u64::from(sectors) * SECTOR_BYTES;
+        let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        // A discard is a hint, so a host file system without holes is no failure.
+        let _ = fallocate(&self.file, mode, self.offset(sector, length)?, length);
+        Ok(())
+    }
+
+    fn identify(&self, reply: &mut Writer<'_>) -> Result<(), Failure> {
+        let mut padded = self.serial.clone().into_bytes();
+        padded.resize(VIRTIO_BLK_ID_BYTES as usize, 0);
+        Ok(reply.write_all(&padded)?)
+    }
+}
+
+impl Device for Block {
+    fn describe(&self) -> Description {
+        let features = 1 << VIRTIO_BLK_F_SEG_MAX
+            | match self.access {
+                Access::ReadOnly => 1 << VIRTIO_BLK_F_RO,
+                Access::Durable => 1 << VIRTIO_BLK_F_DISCARD | 1 << VIRTIO_BLK_F_FLUSH,
+                Access::Scratch => 1 << VIRTIO_BLK_F_DISCARD,
+            };
+        let mut config = vec![0; size_of::<virtio_blk_config>()];
+        let mut set = |offset: usize, value: &[u8]| config[offset..offset + value.len()].copy_from_slice(value);
+        use std::mem::offset_of;
+        set(offset_of!(virtio_blk_config, capacity), &(self.bytes / SECTOR_BYTES).to_le_bytes());
+        // The header and the status take a descriptor each.
+        set(offset_of!(virtio_blk_config, seg_max), &u32::from(MAX_RING_SIZE - 2).to_le_bytes());
+        set(offset_of!(virtio_blk_config, max_discard_sectors), &MAX_DISCARD_SECTORS.to_le_bytes());
+        set(offset_of!(virtio_blk_config, max_discard_seg), &1u32.to_le_bytes());
+        set(offset_of!(virtio_blk_config, discard_sector_alignment), &8u32.to_le_bytes());
+        Description::new(VIRTIO_ID_BLOCK, features, 1, config)
+    }
+
+    fn work(&mut self, rings: &mut [Ring]) -> Result<Progress, GuestFault> {
+        rings[0].serve_batch(16, |request, reply| self.serve(request, reply))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::device::testing::{Driver, any_descriptors};
+
+    const DISK_BYTES: usize = 1 << 20;
+
+    struct Fixture {
+        file: tempfile::NamedTempFile,
+        block: Block,
+        driver: Driver,
+        rings: [Ring; 1],
+    }
+
+    impl Fixture {
+        fn new(access: Access) -> Self {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, vec![7; DISK_BYTES]).unwrap();
+            let block = Block::open(&Disk { serial: "base".into(), path: file.path().into(), access }).unwrap();
+            let (driver, ring) = Driver::new();
+            Self { file, block, driver, rings: [ring] }
+        }
+
+        /// Gives the status and the data of the reply.
+        fn ask(&mut self, kind: u32, sector: u64, data: &[u8], reply_bytes: u32) -> (u32, Vec<u8>) {
+            let header = [&kind.to_le_bytes()[..], &[0; 4], &sector.to_le_bytes()].concat();
+            self.driver.offer(&[&header[..5], &header[5..], data], &[reply_bytes, 1]);
+            self.block.work(&mut self.rings).unwrap();
+            let mut reply = self.driver.take_used_whole().unwrap();
+            (reply.pop().unwrap().into(), reply)
+        }
+
+        fn contents(&self) -> Vec<u8> {
+            std::fs::read(&self.file).unwrap()
+        }
+    }
+
+    fn discard(sector: u64, sectors: u32) -> Vec<u8> {
+        [&sector.to_le_bytes()[..], &sectors.to_le_bytes(), &[0; 4]].concat()
+    }
+
+    #[test]
+    fn what_is_written_is_read_back_across_buffer_boundaries() {
+        let mut disk = Fixture::new(Access::Durable);
+        let data: Vec<u8> = (0..=250).cycle().take(600 << 10).collect();
+        assert_eq!(disk.ask(VIRTIO_BLK_T_OUT, 3, &data, 0).0, VIRTIO_BLK_S_OK);
+        assert_eq!(disk.ask(VIRTIO_BLK_T_FLUSH, 0, &[], 0).0, VIRTIO_BLK_S_OK);
+        assert_eq!(disk.ask(VIRTIO_BLK_T_IN, 3, &[], 600 << 10), (VIRTIO_BLK_S_OK, data));
+        assert_eq!(&disk.ask(VIRTIO_BLK_T_GET_ID, 0, &[], 20).1[..5], b"base\0");
+        assert_eq!(disk.ask(99, 0, &[], 0).0, VIRTIO_BLK_S_UNSUPP);
+    }
+
+    #[test]
+    fn v1_only_sectors_inside_the_disk_can_be_written() {
+        let mut disk = Fixture::new(Access::Durable);
+        for sector in [2048, u64::MAX, u64::MAX / 512] {
+            assert_eq!(disk.ask(VIRTIO_BLK_T_OUT, sector, &[1; 512], 0).0, VIRTIO_BLK_S_IOERR);
+        }
+        assert_eq!(disk.contents(), vec![7; DISK_BYTES]);
+        assert_eq!(disk.ask(VIRTIO_BLK_T_OUT, 2047, &[1; 512], 0).0, VIRTIO_BLK_S_OK);
+    }
+
+    #[test]
+    fn v5_only_a_writable_disk_takes_writes_and_discards() {
+        for (access, status, first_bytes) in
+            [(Access::ReadOnly, VIRTIO_BLK_S_IOERR, [7, 7]), (Access::Durable, VIRTIO_BLK_S_OK, [1, 0])]
+        {
+            let mut disk = Fixture::new(access);
+            assert_eq!(disk.ask(VIRTIO_BLK_T_OUT, 0, &[1; 512], 0).0, status);
+            assert_eq!(disk.ask(VIRTIO_BLK_T_DISCARD, 0, &discard(8, 8), 0).0, status);
+            assert_eq!([disk.contents()[0], disk.contents()[4096]], first_bytes);
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn v1_forged_descriptors_never_resize_the_disk(descriptors in any_descriptors()) {
+            let mut disk = Fixture::new(Access::Scratch);
+            disk.driver.forge(&descriptors);
+            let _ = disk.block.work(&mut disk.rings);
+            prop_assert_eq!(disk.file.as_file().metadata().unwrap().len(), DISK_BYTES as u64);
+        }
+    }
+}

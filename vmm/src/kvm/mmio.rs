@@ -1,0 +1,230 @@
+//! The virtio-mmio transport, version 2 (virtio 1.2, section 4.2).
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::Arc;
+
+use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
+use virtio_bindings::virtio_config::*;
+use virtio_bindings::virtio_mmio::*;
+use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
+use virtio_queue::{Queue, QueueState, QueueT};
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+
+use crate::device::{Doorbell, MAX_RING_SIZE, Ring, Slot};
+use crate::{Doing, Error, GuestRam};
+
+const MAGIC: u32 = u32::from_le_bytes(*b"virt");
+const VERSION: u32 = 2;
+
+/// Where a device sits in the machine.
+pub struct Place {
+    pub address: u32,
+    pub interrupt: u32,
+}
+
+pub struct Transport {
+    slot: Slot,
+    memory: Arc<GuestRam>,
+    kicks: Vec<Doorbell>,
+    interrupt: Doorbell,
+    driver: DriverState,
+}
+
+/// All that the driver has written, which a reset clears.
+#[derive(Default)]
+struct DriverState {
+    status: u32,
+    features: u64,
+    device_features_page: u32,
+    driver_features_page: u32,
+    selected_queue: usize,
+    /// The device runs on copies of these, made and checked when it starts.
+    queues: Vec<QueueState>,
+}
+
+impl Transport {
+    pub fn attach(vm: &VmFd, slot: Slot, memory: Arc<GuestRam>, place: &Place) -> Result<Self, Error> {
+        let register = |offset: u32| IoEventAddress::Mmio((place.address + offset).into());
+        let kicks = (0u32..)
+            .take(slot.description.rings)
+            .map(|index| doorbell(|event| vm.register_ioevent(event, &register(VIRTIO_MMIO_QUEUE_NOTIFY), index)))
+            .collect::<Result<_, _>>()?;
+        // Acknowledgements mean nothing here (see `register`), so KVM can swallow them without leaving the kernel.
+        doorbell(|event| vm.register_ioevent(event, &register(VIRTIO_MMIO_INTERRUPT_ACK), NoDatamatch))?;
+        let interrupt = doorbell(|event| vm.register_irqfd(event, place.interrupt))?;
+        Ok(Self::new(slot, memory, kicks, interrupt))
+    }
+
+    fn new(slot: Slot, memory: Arc<GuestRam>, kicks: Vec<Doorbell>, interrupt: Doorbell) -> Self {
+        let mut transport = Self { slot, memory, kicks, interrupt, driver: DriverState::default() };
+        transport.reset();
+        transport
+    }
+
+    pub fn read(&self, offset: u32, data: &mut [u8]) {
+        if let Some(offset) = offset.checked_sub(VIRTIO_MMIO_CONFIG) {
+            self.slot.description.read_config(offset as usize, data);
+        } else if let Ok(word) = <&mut [u8; 4]>::try_from(&mut *data) {
+            *word = self.register(offset).to_le_bytes();
+        } else {
+            data.fill(0);
+        }
+    }
+
+    fn register(&self, offset: u32) -> u32 {
+        let queue = self.driver.queues.get(self.driver.selected_queue);
+        match offset {
+            VIRTIO_MMIO_MAGIC_VALUE => MAGIC,
+            VIRTIO_MMIO_VERSION => VERSION,
+            VIRTIO_MMIO_DEVICE_ID => self.slot.description.kind,
+            VIRTIO_MMIO_DEVICE_FEATURES => half(self.slot.description.features, self.driver.device_features_page),
+            VIRTIO_MMIO_QUEUE_NUM_MAX => queue.map_or(0, |queue| queue.max_size.into()),
+            VIRTIO_MMIO_QUEUE_READY => queue.is_some_and(|queue| queue.ready).into(),
+            // The line is edge-triggered and not shared, and used buffers are the only reason to raise it.
+            VIRTIO_MMIO_INTERRUPT_STATUS => VIRTIO_MMIO_INT_VRING,
+            VIRTIO_MMIO_STATUS => self.driver.status,
+            // All ones: there is no shared memory region.
+            VIRTIO_MMIO_SHM_LEN_LOW | VIRTIO_MMIO_SHM_LEN_HIGH => u32::MAX,
+            _ => 0,
+        }
+    }
+
+    pub fn write(&mut self, offset: u32, data: &[u8]) {
+        let Ok(value) = data.try_into().map(u32::from_le_bytes) else { return };
+        let driver = &mut self.driver;
+        match offset {
+            VIRTIO_MMIO_STATUS => self.set_status(value),
+            VIRTIO_MMIO_DEVICE_FEATURES_SEL => driver.device_features_page = value,
+            VIRTIO_MMIO_DRIVER_FEATURES_SEL => driver.driver_features_page = value,
+            VIRTIO_MMIO_DRIVER_FEATURES if driver.status & VIRTIO_CONFIG_S_FEATURES_OK == 0 => {
+                set_half(&mut driver.features, driver.driver_features_page, value);
+            }
+            VIRTIO_MMIO_QUEUE_SEL => driver.selected_queue = value as usize,
+            _ => {
+                let Some(queue) = driver.queues.get_mut(driver.selected_queue) else { return };
+                match offset {
+                    VIRTIO_MMIO_QUEUE_NUM => queue.size = value.try_into().unwrap_or(0),
+                    VIRTIO_MMIO_QUEUE_READY => queue.ready = value == 1,
+                    VIRTIO_MMIO_QUEUE_DESC_LOW => set_half(&mut queue.desc_table, 0, value),
+                    VIRTIO_MMIO_QUEUE_DESC_HIGH => set_half(&mut queue.desc_table, 1, value),
+                    VIRTIO_MMIO_QUEUE_AVAIL_LOW => set_half(&mut queue.avail_ring, 0, value),
+                    VIRTIO_MMIO_QUEUE_AVAIL_HIGH => set_half(&mut queue.avail_ring, 1, value),
+                    VIRTIO_MMIO_QUEUE_USED_LOW => set_half(&mut queue.used_ring, 0, value),
+                    VIRTIO_MMIO_QUEUE_USED_HIGH => set_half(&mut queue.used_ring, 1, value),
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    fn set_status(&mut self, value: u32) {
+        if value == 0 {
+            return self.reset();
+        }
+        let features = self.driver.features;
+        let acceptable = features & !self.slot.description.features == 0 && features & 1 << VIRTIO_F_VERSION_1 != 0;
+        // Only a reset clears a bit.
+        self.driver.status |= if acceptable { value } else { value & !VIRTIO_CONFIG_S_FEATURES_OK };
+        let wanted = VIRTIO_CONFIG_S_FEATURES_OK | VIRTIO_CONFIG_S_DRIVER_OK;
+        let ready = self.driver.status & (wanted | VIRTIO_CONFIG_S_NEEDS_RESET) == wanted;
+        if ready && !self.slot.is_running() && self.start().is_err() {
+            self.driver.status |= VIRTIO_CONFIG_S_NEEDS_RESET;
+        }
+    }
+
+    fn start(&mut self) -> Result<(), Error> {
+        let rings = self.driver.queues.iter().zip(&self.kicks).map(|(state, kick)| {
+            let mut queue = Queue::try_from(*state)?;
+            queue.set_event_idx(self.driver.features & 1 << VIRTIO_RING_F_EVENT_IDX != 0);
+            Ring::new(queue, self.memory.clone(), kick.clone(), self.interrupt.clone())
+        });
+        let rings = rings.collect::<Result<_, _>>().doing("start a device")?;
+        self.slot.start(rings)
+    }
+
+    fn reset(&mut self) {
+        self.slot.reset();
+        let queue = QueueState { max_size: MAX_RING_SIZE, size: MAX_RING_SIZE, ..QueueState::default() };
+        self.driver = DriverState { queues: vec![queue; self.kicks.len()], ..DriverState::default() };
+    }
+}
+
+/// A doorbell that `connect` has made known to KVM.
+#[allow(unsafe_code)]
+pub fn doorbell(connect: impl FnOnce(&EventFd) -> Result<(), kvm_ioctls::Error>) -> Result<Doorbell, Error> {
+    let event = EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK).doing("create an eventfd")?;
+    connect(&event).doing("connect an eventfd to the guest")?;
+    // SAFETY: `event` keeps the descriptor open for the whole borrow. `EventFd` has no safe way to lend it.
+    let descriptor = unsafe { BorrowedFd::borrow_raw(event.as_raw_fd()) };
+    Ok(descriptor.try_clone_to_owned().doing("copy an eventfd")?.into())
+}
+
+fn half(value: u64, page: u32) -> u32 {
+    let halves: [u32; 2] = zerocopy::transmute!(value);
+    halves.get(page as usize).copied().unwrap_or(0)
+}
+
+fn set_half(target: &mut u64, page: u32, value: u32) {
+    let mut halves: [u32; 2] = zerocopy::transmute!(*target);
+    if let Some(half) = halves.get_mut(page as usize) {
+        *half = value;
+    }
+    *target = zerocopy::transmute!(halves);
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use vm_memory::{Bytes, GuestAddress};
+
+    use super::*;
+    use crate::device::rng::Rng;
+
+    const READY: u32 = VIRTIO_CONFIG_S_FEATURES_OK | VIRTIO_CONFIG_S_DRIVER_OK;
+
+    /// Sets up an entropy device, with one request waiting in a ring whose used part is at `used`.
+    fn set_up(high_features: u32, used: u32) -> Transport {
+        let memory = Arc::new(GuestRam::from_ranges(&[(GuestAddress(0), 1 << 16)]).unwrap());
+        memory.write_obj([0x8000u32, 0, 16, 2], GuestAddress(0)).unwrap();
+        let mut transport =
+            Transport::new(Slot::new(Rng), memory, vec![Doorbell::new().unwrap()], Doorbell::new().unwrap());
+        for (offset, value) in [
+            (VIRTIO_MMIO_DRIVER_FEATURES_SEL, 1),
+            (VIRTIO_MMIO_DRIVER_FEATURES, high_features),
+            (VIRTIO_MMIO_QUEUE_AVAIL_LOW, 0x2000),
+            (VIRTIO_MMIO_QUEUE_USED_LOW, used),
+            (VIRTIO_MMIO_QUEUE_READY, 1),
+            (VIRTIO_MMIO_STATUS, READY),
+        ] {
+            transport.write(offset, &value.to_le_bytes());
+        }
+        transport
+    }
+
+    #[test]
+    fn a_device_starts_only_with_offered_features_and_a_ring_inside_memory() {
+        assert!(set_up(1, 0x3000).slot.is_running());
+        for features in [0, 3] {
+            let transport = set_up(features, 0x3000);
+            assert!(!transport.slot.is_running());
+            assert_eq!(transport.register(VIRTIO_MMIO_STATUS) & VIRTIO_CONFIG_S_FEATURES_OK, 0);
+        }
+        assert_eq!(set_up(1, 0xfff0).register(VIRTIO_MMIO_STATUS), READY | VIRTIO_CONFIG_S_NEEDS_RESET);
+    }
+
+    proptest! {
+        #[test]
+        fn v2_no_write_but_a_reset_changes_a_running_queue(writes in prop::collection::vec((0..0x44u32, any::<u32>()), 0..40)) {
+            let mut transport = set_up(1, 0x3000);
+            for (register, value) in writes {
+                let value = if register * 4 == VIRTIO_MMIO_QUEUE_SEL { value % 2 } else { value | 1 };
+                transport.write(register * 4, &value.to_le_bytes());
+            }
+            let rings = transport.slot.stop();
+            transport.memory.write_obj(1u16, GuestAddress(0x2002)).unwrap();
+            transport.slot.start(rings).unwrap();
+            transport.slot.stop();
+            prop_assert_eq!(transport.memory.read_obj::<u16>(GuestAddress(0x3002)).unwrap(), 1);
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! I/O ports: the serial port for the boot log, and ACPI's registers for power and reset.
+
+use std::convert::Infallible;
+use std::io::Write;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use kvm_ioctls::VmFd;
+use vm_superio::serial::NoEvents;
+use vm_superio::{Serial, Trigger};
+
+use crate::device::Doorbell;
+use crate::kvm::mmio::doorbell;
+use crate::{Error, Stop};
+
+pub const SERIAL: u16 = 0x3f8;
+pub const SERIAL_INTERRUPT: u32 = 4;
+pub const SLEEP: u16 = 0x600;
+pub const RESET: u16 = 0x601;
+pub const SLEEP_TYPE_OFF: u8 = 5;
+/// The sleep control register holds the type in bits 2 to 4, and bit 5 enters it (ACPI 6.5, section 4.8.3.7).
+const POWER_OFF: u8 = SLEEP_TYPE_OFF << 2 | 1 << 5;
+
+type Uart = Serial<Doorbell, NoEvents, Box<dyn Write + Send>>;
+
+pub struct Ports {
+    serial: Mutex<Uart>,
+}
+
+impl Trigger for Doorbell {
+    type E = Infallible;
+
+    fn trigger(&self) -> Result<(), Infallible> {
+        self.ring();
+        Ok(())
+    }
+}
+
+impl Ports {
+    pub fn attach(vm: &VmFd, console: Box<dyn Write + Send>) -> Result<Self, Error> {
+        let interrupt = doorbell(|event| vm.register_irqfd(event, SERIAL_INTERRUPT))?;
+        Ok(Self { serial: Mutex::new(Serial::new(interrupt, console)) })
+    }
+
+    pub fn read(&self, port: u16, data: &mut [u8]) {
+        match self.serial_register(port) {
+            Some((mut serial, register)) => data.fill(serial.read(register)),
+            None if port == SLEEP => data.fill(0),
+            // An empty bus reads as all ones.
+            None => data.fill(0xff),
+        }
+    }
+
+    pub fn write(&self, port: u16, data: &[u8]) -> Option<Stop> {
+        match (port, data) {
+            (SLEEP, [POWER_OFF]) => Some(Stop::PowerOff),
+            (RESET, _) => Some(Stop::Reset),
+            (_, &[byte]) => {
+                let (mut serial, register) = self.serial_register(port)?;
+                // A log that nobody reads any more is no reason to stop the guest.
+                let _ = serial.write(register, byte);
+                None
+            }
+            _ => None,
+        }
+    }
+
+    fn serial_register(&self, port: u16) -> Option<(MutexGuard<'_, Uart>, u8)> {
+        let register = u8::try_from(port.checked_sub(SERIAL)?).ok().filter(|&register| register < 8)?;
+        Some((self.serial.lock().unwrap_or_else(PoisonError::into_inner), register))
+    }
+}
