@@ -41,6 +41,8 @@ pub mod disk {
 
 /// Where each layer is mounted by itself, read-only, under its serial number.
 pub const LAYERS_FOLDER: &str = "/run/vmrun/layers";
+/// Where the writable disk is mounted. A guest without one writes to memory.
+pub const DISK_FOLDER: &str = "/run/vmrun/disk";
 /// Holds a link to each disk's device, under its serial number.
 pub const DISKS_FOLDER: &str = "/dev/vmrun";
 /// Where a command in [`process::View::Tools`] finds the sandbox's root.

@@ -18,13 +18,19 @@ pub fn channel() -> io::Result<(OwnedFd, OwnedFd)> {
 /// Opens a connection to `port` at the other end of the channel. Fails at once if the channel is full.
 pub fn connect(channel: impl AsFd, port: u32) -> io::Result<UnixStream> {
     let (ours, theirs) = UnixStream::pair()?;
-    let descriptors = [theirs.as_fd()];
+    send(channel, theirs, port)?;
+    Ok(ours)
+}
+
+/// Passes any descriptor, with a number that says what it is for.
+pub fn send(channel: impl AsFd, descriptor: impl AsFd, port: u32) -> io::Result<()> {
+    let descriptors = [descriptor.as_fd()];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&descriptors));
     let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
     rustix::net::sendmsg(channel, &[IoSlice::new(&port.to_le_bytes())], &mut control, flags)?;
-    Ok(ours)
+    Ok(())
 }
 
 /// Takes the next connection and its port. Fails with `UnexpectedEof` once the other end has gone, and with
@@ -33,8 +39,9 @@ pub fn accept(channel: impl AsFd) -> io::Result<(UnixStream, u32)> {
     let mut port = [0; 4];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let received =
-        rustix::net::recvmsg(channel, &mut [IoSliceMut::new(&mut port)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+    let received = rustix::io::retry_on_intr(|| {
+        rustix::net::recvmsg(&channel, &mut [IoSliceMut::new(&mut port)], &mut control, RecvFlags::CMSG_CLOEXEC)
+    })?;
     if received.bytes == 0 {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }

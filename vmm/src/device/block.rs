@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
 
 use rustix::fs::{FallocateFlags, fallocate};
@@ -15,8 +16,9 @@ use crate::{Access, Disk, Doing, Error};
 const SECTOR_BYTES: u64 = 512;
 /// Data moves through a buffer of this size, which stays in the CPU's cache.
 const BUFFER_BYTES: usize = 256 << 10;
-/// Linux sends at most 4 MiB.
-const MAX_REQUEST_BYTES: usize = 64 << 20;
+/// The driver is told of both factors.
+const MAX_REQUEST_BYTES: usize = MAX_SEGMENT_BYTES as usize * MAX_RING_SIZE as usize;
+const MAX_SEGMENT_BYTES: u32 = 1 << 20;
 const MAX_DISCARD_SECTORS: u32 = 1 << 22;
 
 pub struct Block {
@@ -134,6 +136,7 @@ impl Block {
 impl Device for Block {
     fn describe(&self) -> Description {
         let features = 1 << VIRTIO_BLK_F_SEG_MAX
+            | 1 << VIRTIO_BLK_F_SIZE_MAX
             | match self.access {
                 Access::ReadOnly => 1 << VIRTIO_BLK_F_RO,
                 Access::Durable => 1 << VIRTIO_BLK_F_DISCARD | 1 << VIRTIO_BLK_F_FLUSH,
@@ -141,8 +144,8 @@ impl Device for Block {
             };
         let mut config = vec![0; size_of::<virtio_blk_config>()];
         let mut set = |offset: usize, value: &[u8]| config[offset..offset + value.len()].copy_from_slice(value);
-        use std::mem::offset_of;
         set(offset_of!(virtio_blk_config, capacity), &(self.bytes / SECTOR_BYTES).to_le_bytes());
+        set(offset_of!(virtio_blk_config, size_max), &MAX_SEGMENT_BYTES.to_le_bytes());
         // The header and the status take a descriptor each.
         set(offset_of!(virtio_blk_config, seg_max), &u32::from(MAX_RING_SIZE - 2).to_le_bytes());
         set(offset_of!(virtio_blk_config, max_discard_sectors), &MAX_DISCARD_SECTORS.to_le_bytes());

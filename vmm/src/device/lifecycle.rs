@@ -11,8 +11,9 @@
 //! `stop` returns only when the request in flight is complete, and keeps the device's state: starting again with
 //! the same rings resumes it. `reset` stops the device and then clears that state.
 
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, Once, PoisonError};
 use std::thread::{self, JoinHandle};
 
 use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
@@ -25,25 +26,39 @@ pub struct Slot {
     pub description: Description,
     device: Arc<Mutex<dyn Device>>,
     running: Option<(Doorbell, JoinHandle<Vec<Ring>>)>,
+    report: Arc<Once>,
 }
 
 impl Slot {
     pub fn new(device: impl Device + 'static) -> Self {
-        Self { description: device.describe(), device: Arc::new(Mutex::new(device)), running: None }
+        Self {
+            description: device.describe(),
+            device: Arc::new(Mutex::new(device)),
+            running: None,
+            report: Arc::new(Once::new()),
+        }
     }
 
     pub fn is_running(&self) -> bool {
         self.running.is_some()
     }
 
+    /// Whether the device has stopped by itself, because the driver broke the protocol.
+    pub fn has_failed(&self) -> bool {
+        self.running.as_ref().is_some_and(|(_, thread)| thread.is_finished())
+    }
+
     pub fn start(&mut self, mut rings: Vec<Ring>) -> Result<(), Error> {
         self.stop();
         let stop = Doorbell::new().doing("create an eventfd")?;
-        let (device, stop_request) = (self.device.clone(), stop.clone());
+        let (device, stop_request, report) = (self.device.clone(), stop.clone(), self.report.clone());
         let thread = thread::Builder::new().name(format!("virtio-{}", self.description.kind)).spawn(move || {
             let mut device = device.lock().unwrap_or_else(PoisonError::into_inner);
             if let Err(error) = serve(&mut *device, &mut rings, &stop_request) {
-                eprintln!("virtio device {} stopped: {error}", device.describe().kind);
+                // Once, since a guest can reset the device and break it again for ever.
+                report.call_once(|| {
+                    drop(writeln!(io::stderr(), "virtio device {} stopped: {error}", device.describe().kind))
+                });
             }
             rings
         });
@@ -81,9 +96,9 @@ fn serve(device: &mut dyn Device, rings: &mut [Ring], stop: &Doorbell) -> Result
 }
 
 fn work(device: &mut dyn Device, rings: &mut [Ring]) -> Result<Progress, GuestFault> {
-    let progress = device.work(rings)?;
+    let progress = device.work(rings);
     rings.iter_mut().try_for_each(Ring::notify)?;
-    Ok(progress)
+    progress
 }
 
 /// Any other event needs no handling of its own: it wakes the loop, and the device looks at all its rings.

@@ -1,7 +1,7 @@
 //! Virtio devices. A device sees rings and nothing of the engine that carries them.
 //!
 //! Everything in a ring is the guest's to forge. A device copies a header once and then checks the copy, and no
-//! number from the guest sizes an allocation.
+//! length from the guest sizes a buffer. A chain can have 65,535 descriptors at most.
 
 pub mod block;
 mod lifecycle;

@@ -5,6 +5,7 @@ use std::os::fd::RawFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use crate::{Access, KERNEL_COMMAND_LINE, Spec};
 
@@ -24,7 +25,7 @@ pub fn command(folder: &Path, spec: &Spec, vhost_socket: RawFd) -> Command {
         .args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"])
         .args(["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"])
         .args(["-L", ".", "-bios", FIRMWARE[0]])
-        .args(["-machine", "microvm,memory-backend=ram,pcie=off,usb=off,rtc=off"])
+        .args(["-machine", "microvm,memory-backend=ram,pcie=off,usb=off,rtc=on"])
         .args(["-accel", "tcg,thread=multi"])
         // Five-level paging makes every miss of the emulator's TLB dearer.
         .args(["-cpu", "max,-svm,-la57", "-smp", &spec.cpus.to_string(), "-m", &memory])
@@ -34,7 +35,7 @@ pub fn command(folder: &Path, spec: &Spec, vhost_socket: RawFd) -> Command {
         .args(["-device", "vhost-user-vsock-device,chardev=vsock"])
         .args(["-device", "virtio-rng-device"])
         // An emulated CPU does not speculate, so the guest's defences against that only cost time.
-        .args(["-append", &format!("{KERNEL_COMMAND_LINE} mitigations=off tsc=reliable")])
+        .args(["-append", &format!("{KERNEL_COMMAND_LINE} mitigations=off tsc=reliable tsc_early_khz={}", tsc_khz())])
         .arg("-kernel")
         .arg(&spec.kernel)
         .arg("-initrd")
@@ -51,6 +52,23 @@ pub fn command(folder: &Path, spec: &Spec, vhost_socket: RawFd) -> Command {
         command.args(["-device", &format!("virtio-blk-device,drive={serial},serial={serial}")]);
     }
     command
+}
+
+/// The emulated TSC is the host's. A guest that measures it against the emulated timer fails when the host is busy,
+/// and then hangs, so it is told the rate.
+#[allow(unsafe_code)]
+fn tsc_khz() -> u128 {
+    // SAFETY: every x86-64 CPU has this instruction, and it touches no memory.
+    let ticks = || unsafe { std::arch::x86_64::_rdtsc() };
+    // Of several tries, the quickest was not interrupted between its readings.
+    let sample = || {
+        let tries = (0..32).map(|_| (ticks(), Instant::now(), ticks()));
+        tries.min_by_key(|(before, _, after)| after.wrapping_sub(*before)).expect("there are several")
+    };
+    let (first, start, _) = sample();
+    std::thread::sleep(Duration::from_millis(10));
+    let (last, end, _) = sample();
+    u128::from(last.wrapping_sub(first)) * 1_000_000 / (end - start).as_nanos()
 }
 
 /// In a list of options, a comma that belongs to a value is written twice.

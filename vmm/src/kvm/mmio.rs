@@ -82,6 +82,7 @@ impl Transport {
             VIRTIO_MMIO_QUEUE_READY => queue.is_some_and(|queue| queue.ready).into(),
             // The line is edge-triggered and not shared, and used buffers are the only reason to raise it.
             VIRTIO_MMIO_INTERRUPT_STATUS => VIRTIO_MMIO_INT_VRING,
+            VIRTIO_MMIO_STATUS if self.slot.has_failed() => self.driver.status | VIRTIO_CONFIG_S_NEEDS_RESET,
             VIRTIO_MMIO_STATUS => self.driver.status,
             // All ones: there is no shared memory region.
             VIRTIO_MMIO_SHM_LEN_LOW | VIRTIO_MMIO_SHM_LEN_HIGH => u32::MAX,

@@ -1,5 +1,6 @@
 //! The KVM engine.
 
+mod memory;
 mod mmio;
 mod vcpu;
 mod x86;
@@ -8,9 +9,7 @@ use std::io::Write;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 
-use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
-use vm_memory::{GuestMemory, GuestMemoryRegion};
 
 use self::mmio::Transport;
 use self::vcpu::Bus;
@@ -18,7 +17,7 @@ use crate::device::Slot;
 use crate::device::block::Block;
 use crate::device::rng::Rng;
 use crate::device::vsock::Vsock;
-use crate::{Doing, Error, GuestRam, Spec, Stop, VsockChannels};
+use crate::{Doing, Error, Spec, Stop, VsockChannels};
 
 pub struct Machine {
     vcpus: Vec<VcpuFd>,
@@ -33,8 +32,9 @@ impl Machine {
         x86::check_host(&kvm, spec)?;
         let vm = create_vm(&kvm)?;
         // Memory comes first: once the interrupt controllers exist, adding a slot waits for an SRCU grace period.
-        let memory = add_memory(&vm, spec.memory_mib)?;
+        let memory = memory::add(&vm, &x86::ram_ranges(spec.memory_mib))?;
         x86::add_interrupt_controllers(&vm)?;
+        x86::end_stuck_guests(&vm)?;
 
         let mut slots = vec![Slot::new(Vsock::new(vsock).doing("create the vsock device")?), Slot::new(Rng)];
         for disk in &spec.disks {
@@ -59,7 +59,7 @@ impl Machine {
         for (index, vcpu) in self.vcpus.into_iter().enumerate() {
             let (sender, bus) = (sender.clone(), self.bus.clone());
             let builder = thread::Builder::new().name(format!("vcpu-{index}"));
-            builder.spawn(move || sender.send(vcpu::run(vcpu, &bus))).doing("start a vCPU's thread")?;
+            builder.spawn(move || sender.send(vcpu::run(vcpu, index == 0, &bus))).doing("start a vCPU's thread")?;
         }
         first_to_stop.recv().doing("wait for the vCPUs")?
     }
@@ -73,27 +73,4 @@ fn create_vm(kvm: &Kvm) -> Result<VmFd, Error> {
             result => return result.doing("create a virtual machine"),
         }
     }
-}
-
-#[allow(unsafe_code)]
-fn add_memory(vm: &VmFd, mib: u32) -> Result<Arc<GuestRam>, Error> {
-    let memory = Arc::new(GuestRam::from_ranges(&x86::ram_ranges(mib)).doing("map the guest's memory")?);
-    // KVM keeps the addresses, so the mapping must last as long as the process.
-    std::mem::forget(memory.clone());
-    for (slot, region) in (0..).zip(memory.iter()) {
-        // SAFETY: the range is exactly one of our mappings, and this advice changes none of its contents. It fails
-        // on a kernel without huge pages, where the machine is only slower.
-        let _ =
-            unsafe { rustix::mm::madvise(region.as_ptr().cast(), region.size(), rustix::mm::Advice::LinuxHugepage) };
-        let description = kvm_userspace_memory_region {
-            slot,
-            flags: 0,
-            guest_phys_addr: region.start_addr().0,
-            memory_size: region.len(),
-            userspace_addr: region.as_ptr() as u64,
-        };
-        // SAFETY: the regions do not overlap, are never unmapped, and are accessed only through volatile operations.
-        unsafe { vm.set_user_memory_region(description) }.doing("give the guest its memory")?;
-    }
-    Ok(memory)
 }

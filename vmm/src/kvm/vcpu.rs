@@ -20,7 +20,7 @@ impl Bus {
     }
 }
 
-pub fn run(mut vcpu: VcpuFd, bus: &Bus) -> Result<Stop, Error> {
+pub fn run(mut vcpu: VcpuFd, is_first: bool, bus: &Bus) -> Result<Stop, Error> {
     loop {
         match vcpu.run() {
             Ok(VcpuExit::MmioRead(address, data)) => match bus.device_at(address) {
@@ -41,8 +41,8 @@ pub fn run(mut vcpu: VcpuFd, bus: &Bus) -> Result<Stop, Error> {
             Ok(VcpuExit::Shutdown | VcpuExit::SystemEvent(..)) => return Ok(Stop::Reset),
             Ok(VcpuExit::Intr) => {}
             Ok(other) => return Err(Error::Vcpu(format!("{other:x?}"))),
-            // EAGAIN is how a secondary CPU returns from waiting for its start-up signal.
-            Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {}
+            // EAGAIN is how the others return from waiting to be started. On the first, KVM could not make a thread.
+            Err(error) if error.errno() == libc::EINTR || error.errno() == libc::EAGAIN && !is_first => {}
             Err(error) => return Err(error).doing("run a vCPU"),
         }
     }

@@ -28,6 +28,7 @@ pub struct Connection {
     /// Shutdown flags received from the guest, and sent to it.
     guest_shutdown: u32,
     host_shutdown: u32,
+    write_error: Option<ErrorKind>,
     backlog: VecDeque<u8>,
     forwarded: Wrapping<u32>,
     reported: Wrapping<u32>,
@@ -56,6 +57,7 @@ impl Connection {
             abandoned: false,
             guest_shutdown: 0,
             host_shutdown: 0,
+            write_error: None,
             backlog: VecDeque::new(),
             forwarded: Wrapping(0),
             reported: Wrapping(0),
@@ -86,9 +88,10 @@ impl Connection {
         self.reported = self.forwarded;
     }
 
-    /// Whether to tell the guest of freed space unasked. Linux never asks, and would wait for ever.
+    /// Whether to tell the guest of freed space unasked. Linux never asks, and also limits what it has in flight to
+    /// the size of its own buffer.
     pub fn take_credit_due(&mut self) -> bool {
-        let due = (self.forwarded - self.reported).0 >= BUFFER_BYTES / 4;
+        let due = (self.forwarded - self.reported).0 >= (BUFFER_BYTES.min(self.guest_buffer_bytes) / 4).max(1);
         if due {
             self.reported = self.forwarded;
         }
@@ -100,8 +103,11 @@ impl Connection {
         if self.guest_shutdown & NO_MORE_SENDING != 0 || self.backlog.len() + data.len() > BUFFER_BYTES as usize {
             return false;
         }
-        let written = if self.backlog.is_empty() { write(&self.socket, data) } else { 0 };
+        let written = if self.backlog.is_empty() { write(&self.socket, data, &mut self.write_error) } else { 0 };
         self.forwarded += count(written);
+        if written < data.len() {
+            self.backlog.reserve_exact(BUFFER_BYTES as usize - self.backlog.len());
+        }
         self.backlog.extend(&data[written..]);
         true
     }
@@ -117,7 +123,7 @@ impl Connection {
     /// Writes what the socket would not take earlier, and then any end of stream that waited behind it.
     pub fn flush(&mut self) {
         while !self.backlog.is_empty() {
-            let written = write(&self.socket, self.backlog.as_slices().0);
+            let written = write(&self.socket, self.backlog.as_slices().0, &mut self.write_error);
             if written == 0 {
                 return;
             }
@@ -132,6 +138,17 @@ impl Connection {
 
     /// Reads as much as the guest has room for into `buffer`, or says how the stream has changed.
     pub fn next_for_guest(&mut self, buffer: &mut [u8]) -> Outgoing {
+        match self.write_error {
+            // What the host sent before it stopped reading is still delivered.
+            Some(ErrorKind::BrokenPipe | ErrorKind::ConnectionReset)
+                if !self.abandoned && self.host_shutdown & NO_MORE_RECEIVING == 0 =>
+            {
+                self.host_shutdown |= NO_MORE_RECEIVING;
+                return Outgoing::Shutdown(self.host_shutdown);
+            }
+            None | Some(ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => {}
+            Some(_) => return Outgoing::Reset,
+        }
         let reading = self.guest_shutdown & NO_MORE_RECEIVING == 0 && self.host_shutdown & NO_MORE_SENDING == 0;
         if !reading {
             let guest_is_done = self.guest_shutdown & NO_MORE_SENDING != 0 && self.backlog.is_empty();
@@ -159,12 +176,18 @@ impl Connection {
     }
 }
 
-/// How many bytes are dealt with. What a closed socket can never take counts too, so that it is dropped.
-fn write(socket: &UnixStream, data: &[u8]) -> usize {
+/// How many bytes are dealt with. From the first failure on all are dropped, so that the stream never has a hole.
+fn write(socket: &UnixStream, data: &[u8], failure: &mut Option<ErrorKind>) -> usize {
+    if failure.is_some() {
+        return data.len();
+    }
     match send(socket, data, SendFlags::NOSIGNAL).map_err(io::Error::from) {
         Ok(written) => written,
         Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
-        Err(_) => data.len(),
+        Err(error) => {
+            *failure = Some(error.kind());
+            data.len()
+        }
     }
 }
 

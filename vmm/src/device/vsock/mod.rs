@@ -23,11 +23,13 @@ use self::packet::{GUEST_CID, HOST_CID, Header, NO_MORE_RECEIVING, NO_MORE_SENDI
 use super::{Description, Device, GuestFault, MAX_RING_SIZE, Progress, Ring};
 use crate::{VsockChannels, handoff};
 
-const MAX_CONNECTIONS: usize = 2048;
+/// Each can hold 256 KiB for a host side that does not read. The usual hard limit of 4096 descriptors leaves room.
+const MAX_CONNECTIONS: usize = 1024;
 /// Connections that the guest cannot take, so that the host can still reach it.
 const RESERVED_FOR_HOST: usize = 64;
-/// With this many replies undelivered, the guest's packets wait in their ring.
-const MAX_REPLIES: usize = 1024;
+/// With this many replies undelivered, the guest's packets wait in their ring. It is more than the host's own
+/// requests can reach, because Linux stops receiving while its answers to those wait.
+const MAX_REPLIES: usize = 2 * MAX_CONNECTIONS;
 const MAX_PACKET_BYTES: usize = 64 << 10;
 const BATCH: usize = MAX_RING_SIZE as usize / 4;
 /// The host's own ports start above any that it listens on.
@@ -118,7 +120,12 @@ impl Vsock {
     }
 
     fn dial_guest(&mut self) {
-        while let Ok((socket, guest)) = handoff::accept(&self.channels.dialer) {
+        loop {
+            let (socket, guest) = match handoff::accept(&self.channels.dialer) {
+                Ok(dial) => dial,
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => continue,
+                Err(_) => return,
+            };
             let ports = Ports { host: self.next_host_port, guest };
             self.next_host_port = self.next_host_port.checked_add(1).unwrap_or(FIRST_HOST_PORT);
             if self.connections.len() < MAX_CONNECTIONS && self.add(ports, socket, false).is_ok() {

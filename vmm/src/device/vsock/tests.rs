@@ -113,9 +113,19 @@ fn the_host_dials_and_learns_of_a_refusal() {
         assert_eq!((request.op.get(), request.destination_port.get()), (op::REQUEST, 9));
         guest.send(Ports { host: request.source_port.get(), guest: 9 }, answer, 0, &[]);
         assert_eq!(host.write_all(b"hello").is_ok(), answer == op::RESPONSE);
-        std::mem::forget(host);
         assert_eq!(guest.ops().len(), usize::from(answer == op::RESPONSE));
+        drop(host);
+        guest.receive();
     }
+}
+
+#[test]
+fn a_guest_is_told_when_the_host_has_stopped_reading() {
+    let (mut guest, host) = Fixture::connected();
+    host.shutdown(std::net::Shutdown::Read).unwrap();
+    guest.send(PORTS, op::DATA, 0, b"unwanted");
+    let (header, _) = guest.receive().remove(0);
+    assert_eq!((header.op.get(), header.flags.get()), (op::SHUTDOWN, NO_MORE_RECEIVING));
 }
 
 #[test]

@@ -11,6 +11,7 @@ use linux_loader::loader::elf::{Elf, PvhBootCapability};
 use vm_memory::{Bytes, GuestAddress, GuestMemory, GuestMemoryRegion};
 
 use super::acpi;
+use crate::kvm::memory::HUGE_PAGE_BYTES;
 use crate::kvm::mmio::Place;
 use crate::{Doing, Error, GuestRam, KERNEL_COMMAND_LINE, Spec};
 
@@ -26,7 +27,6 @@ const HIGH_RAM_START: u64 = 0x10_0000;
 const START_INFO_MAGIC: u32 = 0x336e_c578;
 const RAM: u32 = 1;
 const RESERVED: u32 = 2;
-const HUGE_PAGE_BYTES: u64 = 2 << 20;
 
 /// Puts the kernel, the initramfs and the machine's description into memory. Gives the entry point.
 pub fn load(memory: &GuestRam, spec: &Spec, devices: &[Place]) -> Result<GuestAddress, Error> {
@@ -66,7 +66,7 @@ fn load_initramfs(memory: &GuestRam, spec: &Spec, kernel_end: u64) -> Result<hvm
     let mut file = crate::open(&spec.initramfs, false)?;
     let size = file.metadata().doing("read the initramfs")?.len();
     let low_end = memory.iter().next().map_or(0, GuestMemoryRegion::len);
-    let paddr = low_end.saturating_sub(size) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+    let paddr = low_end.saturating_sub(size) & !(HUGE_PAGE_BYTES as u64 - 1);
     if paddr < kernel_end {
         return Err(Error::Unsupported(format!(
             "{} MiB of memory cannot hold the kernel and initramfs",

@@ -1,8 +1,9 @@
 //! The CPU that a guest sees: what KVM supports, as one package of equal cores with one thread each.
 //!
 //! `KVM_GET_SUPPORTED_CPUID` gives features that are safe to pass on, but its topology is that of whichever host CPU
-//! ran the call, or is empty (the kernel's `Documentation/virt/kvm/api.rst`, under that call). Leaf 0xD is left
-//! alone: KVM sizes the XSAVE area by what the guest enables, and omits AMX state unless a process asks for it.
+//! ran the call, or is empty (the kernel's `Documentation/virt/kvm/api.rst`, under that call). KVM sizes the
+//! XSAVE area of leaf 0xD by what the guest enables. AMX is hidden everywhere: its state needs a permission that
+//! this process does not ask for, and KVM still reports parts of it.
 
 use kvm_bindings::{KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kvm_cpuid_entry2 as Leaf};
 
@@ -48,6 +49,11 @@ pub fn for_vcpu(supported: &[Leaf], position: Position, tsc_deadline: bool) -> V
                     flag(&mut leaf.edx, amx, false);
                 }
             }
+            (7, 1) => {
+                flag(&mut leaf.eax, 21, false); // AMX for half precision
+                flag(&mut leaf.edx, 8, false); // AMX for complex numbers
+            }
+            (0xd, 0) => set(&mut leaf.eax, 17..19, 0), // AMX's state
             (function, index) if TOPOLOGY_LEAVES.contains(&function) => {
                 if index == 0 {
                     leaves.extend(topology(function, id, count));
@@ -66,8 +72,8 @@ pub fn for_vcpu(supported: &[Leaf], position: Position, tsc_deadline: bool) -> V
             }
             // The APIC identifier, the core's with one thread, and a single node.
             (0x8000_001e, _) => (leaf.eax, leaf.ebx, leaf.ecx, leaf.edx) = (id, id, 0, 0),
-            // Performance counters, SGX, the core type, SVM's features, memory encryption and AMD's newer topology.
-            (0xa | 0x12 | 0x1a | 0x8000_000a | 0x8000_001f | 0x8000_0022 | 0x8000_0026, _) => {
+            // Performance counters, SGX, the core type, AMX, SVM, memory encryption and AMD's newer topology.
+            (0xa | 0x12 | 0x1a | 0x1d | 0x1e | 0x8000_000a | 0x8000_001f | 0x8000_0022 | 0x8000_0026, _) => {
                 (leaf.eax, leaf.ebx, leaf.ecx, leaf.edx) = (0, 0, 0, 0);
             }
             _ => {}
@@ -141,7 +147,7 @@ mod tests {
             assert_eq!(find(&leaves, 1, 0).ecx, !(1 << 5 | 1 << 15));
             assert_eq!(find(&leaves, 0x8000_0001, 0).ecx & 0b111, 0b011);
             assert_eq!(find(&leaves, 0x8000_000a, 0).edx, 0);
-            assert_eq!(find(&leaves, 0xd, 0), find(&host(vendor), 0xd, 0));
+            assert_eq!(find(&leaves, 0xd, 0).eax, !(0b11 << 17));
         }
     }
 

@@ -5,7 +5,10 @@ mod boot;
 mod cpuid;
 mod ports;
 
-use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry};
+use kvm_bindings::{
+    CpuId, KVM_CAP_X86_NOTIFY_VMEXIT, KVM_MAX_CPUID_ENTRIES, KVM_X86_NOTIFY_VMEXIT_ENABLED, KVM_X86_NOTIFY_VMEXIT_USER,
+    Msrs, kvm_enable_cap, kvm_msr_entry,
+};
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use vm_memory::GuestAddress;
 
@@ -66,10 +69,21 @@ pub fn add_interrupt_controllers(vm: &VmFd) -> Result<(), Error> {
     vm.create_irq_chip().doing("create the interrupt controllers")
 }
 
+/// On Intel, a guest can keep a CPU from ever taking an interrupt. Where the CPU can detect that, it ends the machine.
+pub fn end_stuck_guests(vm: &VmFd) -> Result<(), Error> {
+    if vm.check_extension_raw(KVM_CAP_X86_NOTIFY_VMEXIT.into()) <= 0 {
+        return Ok(());
+    }
+    // The upper half is a window, which the CPU adds to a safe threshold of its own.
+    let flags = u64::from(KVM_X86_NOTIFY_VMEXIT_ENABLED | KVM_X86_NOTIFY_VMEXIT_USER) | (128 << 10) << 32;
+    let request = kvm_enable_cap { cap: KVM_CAP_X86_NOTIFY_VMEXIT, args: [flags, 0, 0, 0], ..Default::default() };
+    vm.enable_cap(&request).doing("guard against a stuck CPU")
+}
+
 /// Creates the vCPUs, of which the first starts at `entry` and the rest wait for it.
 ///
 /// The TSC and the XSAVE area are left as KVM resets them. It gives all vCPUs of a new machine one TSC offset, at
-/// the host's rate, and writing the TSC of each in turn could only set them apart.
+/// the host's rate.
 pub fn create_vcpus(kvm: &Kvm, vm: &VmFd, count: u8, entry: GuestAddress) -> Result<Vec<VcpuFd>, Error> {
     let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).doing("ask KVM for its CPU features")?;
     let tsc_deadline = kvm.check_extension(Cap::TscDeadlineTimer);
@@ -97,8 +111,8 @@ fn set_firmware_msrs(vcpu: &VcpuFd) -> Result<(), Error> {
     const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
     const ENABLED_WRITE_BACK: u64 = 1 << 11 | 6;
 
-    // Without the first, Linux on Intel avoids `rep movsb`. Without the second, it turns PAT off and maps
-    // persistent memory uncached.
+    // Without the first, Linux on Intel avoids `rep movsb`. Without the second, it takes memory that
+    // it maps later to be uncached.
     let entries = [(MISC_ENABLE, FAST_STRINGS | NO_BTS_OR_PEBS), (MTRR_DEFAULT_TYPE, ENABLED_WRITE_BACK)]
         .map(|(index, data)| kvm_msr_entry { index, data, ..Default::default() });
     let written = vcpu.set_msrs(&Msrs::from_entries(&entries).doing("list MSRs")?).doing("set a vCPU's MSRs")?;
