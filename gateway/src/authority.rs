@@ -1,0 +1,71 @@
+//! The sandbox's own certificate authority. Its key is made here and never leaves this process's memory.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
+    KeyPair, KeyUsagePurpose,
+};
+use rustls::ServerConfig;
+use rustls::pki_types::PrivatePkcs8KeyDer;
+use time::{Duration, OffsetDateTime};
+
+use crate::{Error, Host};
+
+const MAX_CACHED: usize = 512;
+/// Certificates are backdated, so that they hold in a guest whose clock has fallen behind during the host's sleep.
+const BACKDATED: Duration = Duration::days(30);
+const VALID: Duration = Duration::days(365);
+
+pub struct Authority {
+    issuer: CertifiedIssuer<'static, KeyPair>,
+    cache: Mutex<HashMap<Host, Arc<ServerConfig>>>,
+}
+
+impl Authority {
+    pub fn new() -> Result<Self, Error> {
+        let mut parameters = parameters("vmrun sandbox CA", Vec::new())?;
+        parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        Ok(Self { issuer: CertifiedIssuer::self_signed(parameters, KeyPair::generate()?)?, cache: Mutex::default() })
+    }
+
+    pub fn certificate_pem(&self) -> String {
+        self.issuer.pem()
+    }
+
+    /// What it takes to answer as `host`.
+    pub fn server_config(&self, host: &Host) -> Result<Arc<ServerConfig>, Error> {
+        let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(config) = cache.get(host) {
+            return Ok(config.clone());
+        }
+        let mut parameters = parameters("vmrun gateway", vec![host.bare()])?;
+        parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        // Python 3.13 and later insist on it.
+        parameters.use_authority_key_identifier_extension = true;
+        // The serial number follows from the key, and Firefox's library rejects one that it has seen on another name.
+        let key = KeyPair::generate()?;
+        let chain = vec![parameters.signed_by(&key, &self.issuer)?.into()];
+        let mut config = ServerConfig::builder_with_provider(crate::crypto())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain, PrivatePkcs8KeyDer::from(key.serialize_der()).into())?;
+        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into(), b"http/1.0".into()];
+        if cache.len() >= MAX_CACHED {
+            cache.clear();
+        }
+        Ok(cache.entry(host.clone()).or_insert(Arc::new(config)).clone())
+    }
+}
+
+fn parameters(common_name: &str, names: Vec<String>) -> Result<CertificateParams, Error> {
+    let mut parameters = CertificateParams::new(names)?;
+    parameters.distinguished_name = DistinguishedName::new();
+    parameters.distinguished_name.push(DnType::CommonName, common_name);
+    let now = OffsetDateTime::now_utc();
+    (parameters.not_before, parameters.not_after) = (now - BACKDATED, now + VALID);
+    Ok(parameters)
+}
