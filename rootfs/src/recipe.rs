@@ -1,0 +1,98 @@
+//! What builders run. Each script that makes a layer writes it to the output disk and ends by printing its size.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use rayon::prelude::*;
+use vmrun_protocol::User;
+use vmrun_protocol::process::{Command, View};
+
+use crate::debian::Deb;
+use crate::{About, Digest, Error};
+
+/// What the builder's initramfs needs besides the essential packages.
+pub const BUILDER_PACKAGES: [&str; 4] = ["mawk", "mount", "e2fsprogs", "erofs-utils"];
+
+/// What the base has besides those. `attr` is for making layers, and `kmod` loads modules on demand.
+pub const BASE_PACKAGES: [&str; 26] = [
+    "apt",
+    "attr",
+    "build-essential",
+    "ca-certificates",
+    "curl",
+    "file",
+    "git",
+    "iproute2",
+    "jq",
+    "kmod",
+    "less",
+    "nano",
+    "ncurses-term",
+    "netbase",
+    "nodejs",
+    "npm",
+    "passwd",
+    "pkgconf",
+    "procps",
+    "python-is-python3",
+    "python3-pip",
+    "python3-venv",
+    "ripgrep",
+    "sudo",
+    "tzdata",
+    "unzip",
+];
+
+const LAYER_TOOLS: &str = include_str!("../recipes/layer.sh");
+const BASE: &str = include_str!("../recipes/base.sh");
+const AGENT: &str = include_str!("../recipes/agent.sh");
+const BLANK_DISK: &str = include_str!("../recipes/blank-disk.sh");
+const PROBE: &str = include_str!("../recipes/probe.sh");
+
+/// Changes whenever a recipe does, so that what was built from the old one is not used.
+pub fn version() -> Digest {
+    let packages = [&BUILDER_PACKAGES[..], &BASE_PACKAGES].concat().join(" ");
+    Digest::of_parts(&[crate::debian::RELEASE, &packages, LAYER_TOOLS, BASE, AGENT, BLANK_DISK].map(str::as_bytes))
+}
+
+/// A script that may call the functions of `recipes/layer.sh`.
+pub fn layer(script: &str, arguments: impl IntoIterator<Item = OsString>) -> Command {
+    Command::script(&format!("{LAYER_TOOLS}{script}"), arguments, User::Root, View::Sandbox)
+}
+
+/// Runs in the builder's initramfs, reads [`write_packages`], and prints a line for each step of `dpkg`.
+pub fn base(essential_count: usize, apt_sources: &str) -> Command {
+    layer(BASE, [essential_count.to_string().into(), apt_sources.into()])
+}
+
+/// Reads an npm package as a tar archive, and puts its `program` on the path.
+pub fn agent(name: &str, program: &str) -> Command {
+    layer(AGENT, [name.into(), program.into()])
+}
+
+pub fn blank_disk() -> Command {
+    layer(BLANK_DISK, [])
+}
+
+/// Fetches one fixed package with `client`, which is `npm` or `pip`, and prints the registry's URL if it can tell.
+pub fn probe(client: &str) -> Command {
+    Command::script(PROBE, [client.into()], User::Agent, View::Sandbox)
+}
+
+/// Writes the input of [`base`]: the packages, numbered in the order to install them, and the kernel's modules.
+pub fn write_packages(packages: &[Deb], kernel: &Deb, output: impl Write) -> Result<(), Error> {
+    let mut named: Vec<_> = packages.iter().enumerate().map(|(index, deb)| (format!("{index:04}.deb"), deb)).collect();
+    named.push(("kernel".into(), kernel));
+    let mut archive = tar::Builder::new(output);
+    // A few at a time, since each is whole in memory.
+    for batch in named.chunks(16) {
+        let contents: Vec<_> = batch.par_iter().map(|(_, deb)| deb.uncompressed()).collect::<Result<_, _>>()?;
+        for ((name, _), bytes) in batch.iter().zip(contents) {
+            let mut header = tar::Header::new_gnu();
+            header.set_size(bytes.len() as u64);
+            header.set_mode(0o644);
+            archive.append_data(&mut header, name, &bytes[..]).reading("the builder's input")?;
+        }
+    }
+    archive.finish().map_err(io::Error::other).reading("the builder's input")
+}
