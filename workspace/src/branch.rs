@@ -1,0 +1,186 @@
+//! Gives saved work to the user's repository as one branch. Nothing else there changes.
+
+use std::collections::HashSet;
+use std::io;
+
+use serde::{Deserialize, Serialize};
+
+use crate::git::{Git, Oid, os_string, records, revisions};
+use crate::seed::Settings;
+use crate::{Error, Saved, Workspace};
+
+const MAX_LISTED_COMMITS: usize = 10;
+
+/// What became of the last save.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Returned {
+    /// `None` when the sandbox changed nothing.
+    pub changes: Option<Changes>,
+    /// Branches and stashes of the guest that the returned commit does not hold. They are in the private repository.
+    pub set_aside: Vec<Oid>,
+    /// Repositories inside the project, whose files are only on the sandbox's disk.
+    pub nested: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Changes {
+    /// `None` for a folder that is no repository.
+    pub branch: Option<String>,
+    pub commit: Oid,
+    pub commit_count: usize,
+    /// The newest commits, each as its short name and subject.
+    pub newest: Vec<String>,
+    /// Such as "2 files changed, 3 insertions(+)".
+    pub diffstat: String,
+}
+
+impl Returned {
+    /// Whether removing the sandbox would lose nothing of the project.
+    pub fn is_complete(&self) -> bool {
+        self.set_aside.is_empty()
+            && self.nested.is_empty()
+            && self.changes.as_ref().is_none_or(|changes| changes.branch.is_some())
+    }
+}
+
+impl Workspace {
+    /// Writes the last save to the branch `name`, or to a similar name if that one is the user's by now.
+    pub fn give_back(&mut self, name: &str) -> Result<Returned, Error> {
+        let Some(saved) = self.state.saved.clone() else { return Ok(Returned::default()) };
+        let head = saved.head.as_ref().or(self.state.head.as_ref()).cloned();
+        let nested = saved.nested.iter().map(|path| path.to_string_lossy().into()).collect();
+        let mut returned = Returned { changes: None, set_aside: self.set_aside(&saved)?, nested };
+        if head == self.state.head && saved.tree == self.state.baseline {
+            return Ok(returned);
+        }
+        let commit = self.final_commit(head, &saved.tree)?;
+        self.private.call(["update-ref", &format!("refs/saved/{commit}"), commit.as_str()]).output()?;
+        let branch = self.state.project.is_repository().then(|| self.write_branch(name, &commit)).transpose()?;
+
+        let new_commits = revisions([&commit], &self.state.given);
+        let log = self.private.call(["log", "--stdin", "--format=%h %<(100,trunc)%s"]).feed(&new_commits)?;
+        let log = String::from_utf8_lossy(&log);
+        let diffstat = self
+            .private
+            .call(["diff-tree", "-r", "--shortstat", self.state.baseline.as_str(), saved.tree.as_str()])
+            .output()?;
+        returned.changes = Some(Changes {
+            branch,
+            commit,
+            commit_count: log.lines().count(),
+            newest: log.lines().take(MAX_LISTED_COMMITS).map(|line| line.trim_end().into()).collect(),
+            diffstat: String::from_utf8_lossy(&diffstat).trim().into(),
+        });
+        Ok(returned)
+    }
+
+    fn set_aside(&self, saved: &Saved) -> Result<Vec<Oid>, Error> {
+        let known = || self.state.given.iter().chain(&saved.head);
+        let mut others: Vec<_> = saved.tips.iter().filter(|tip| !known().any(|known| known == *tip)).cloned().collect();
+        if !others.is_empty() {
+            let unreached = self.private.call(["rev-list", "--stdin"]).feed(&revisions(&others, known()))?;
+            let unreached: HashSet<_> = unreached.split(|&byte| byte == b'\n').collect();
+            others.retain(|tip| unreached.contains(tip.as_str().as_bytes()));
+        }
+        Ok(others)
+    }
+
+    /// The guest's HEAD, with one more commit if it left anything uncommitted.
+    fn final_commit(&self, head: Option<Oid>, work: &Oid) -> Result<Oid, Error> {
+        let head_tree = match &head {
+            Some(head) => self.private.call(["rev-parse", &format!("{head}^{{tree}}")]).oid()?,
+            None => self.private.call(["mktree"]).oid()?,
+        };
+        let tree = self.without_users_untracked(work, &head_tree)?;
+        if let Some(head) = head.as_ref().filter(|_| tree == head_tree) {
+            return Ok(head.clone());
+        }
+        if let Some((_, last)) = &self.state.returned {
+            let shape = self.private.call(["log", "-1", "--format=%T %P", last.as_str()]).output()?;
+            if shape == format!("{tree} {}\n", head.as_ref().map_or("", Oid::as_str)).as_bytes() {
+                return Ok(last.clone());
+            }
+        }
+        let settings = Settings::of_user(self)?;
+        let (name, email) = (os_string(settings.identity().0), os_string(settings.identity().1));
+        let git = self.private.with("GIT_AUTHOR_NAME", &name).with("GIT_AUTHOR_EMAIL", &email);
+        let git = git.with("GIT_COMMITTER_NAME", name).with("GIT_COMMITTER_EMAIL", email);
+        let call = git.call(["commit-tree", "-m", "Add what was left uncommitted in the sandbox", tree.as_str()]);
+        head.iter().fold(call, |call, parent| call.arg("-p").arg(parent)).oid()
+    }
+
+    /// Drops the files that the user had not added to git, where the agent neither changed nor committed them.
+    fn without_users_untracked(&self, work: &Oid, head_tree: &Oid) -> Result<Oid, Error> {
+        let untracked = self.changed_paths(&self.state.staged, &self.state.baseline, "A")?;
+        if untracked.is_empty() {
+            return Ok(work.clone());
+        }
+        let touched = self.changed_paths(&self.state.baseline, work, "ADMT")?;
+        let uncommitted = self.changed_paths(head_tree, work, "A")?;
+        let dropped = untracked.iter().filter(|path| uncommitted.contains(*path) && !touched.contains(*path));
+        let removal = format!("0 {}\t", "0".repeat(work.as_str().len()));
+        self.edit_tree(work, &dropped.flat_map(|path| [removal.as_bytes(), path, b"\0"].concat()).collect::<Vec<_>>())
+    }
+
+    pub(crate) fn changed_paths(&self, from: &Oid, to: &Oid, kinds: &str) -> Result<HashSet<Vec<u8>>, Error> {
+        if from == to {
+            return Ok(HashSet::new());
+        }
+        let call = self.private.call(["diff-tree", "-r", "-z", "--name-only", &format!("--diff-filter={kinds}")]);
+        Ok(records(&call.arg(from).arg(to).output()?).map(<[u8]>::to_vec).collect())
+    }
+
+    /// Applies input for `update-index --index-info` to a tree.
+    pub(crate) fn edit_tree(&self, tree: &Oid, edits: &[u8]) -> Result<Oid, Error> {
+        let scratch = tempfile::tempdir_in(&self.folder)?;
+        let git = self.private.with("GIT_INDEX_FILE", scratch.path().join("index"));
+        git.call(["read-tree", tree.as_str()]).output()?;
+        git.call(["update-index", "-z", "--add", "--replace", "--index-info"]).feed(edits)?;
+        git.call(["write-tree", "--missing-ok"]).oid()
+    }
+
+    fn write_branch(&mut self, wanted: &str, commit: &Oid) -> Result<String, Error> {
+        let user = self.state.project.git(&self.folder)?;
+        self.with_pack(&revisions([commit], &self.state.given), |pack| {
+            let indexed =
+                user.call(["index-pack", "--stdin"]).stream(pack, |output| Ok(io::copy(output, &mut io::sink())?));
+            indexed.map_err(io::Error::other)
+        })?;
+
+        let last = self.state.returned.clone();
+        let numbered = (2..100).map(|number| format!("{wanted}-{number}"));
+        // A branch called `vmrun` leaves no room for any under `vmrun/`.
+        let flat = wanted.replace('/', "-");
+        let candidates = last.iter().map(|(name, _)| name.clone()).chain([wanted.into()]).chain(numbered).chain([flat]);
+        let mut failure = Error::Unusable(format!("the branch {wanted} and all like it are taken"));
+        for name in candidates {
+            let ours = last.as_ref().filter(|(last_name, _)| *last_name == name).map(|(_, tip)| tip);
+            match move_branch(&user, &name, ours, commit) {
+                Ok(true) => {
+                    self.state.returned = Some((name.clone(), commit.clone()));
+                    return Ok(name);
+                }
+                Ok(false) => {}
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    }
+}
+
+/// Creates the branch, or moves it from `ours`. Gives `false` if the user has moved it or has it checked out.
+fn move_branch(user: &Git, name: &str, ours: Option<&Oid>, commit: &Oid) -> Result<bool, Error> {
+    let reference = format!("refs/heads/{name}");
+    let found = user.call(["for-each-ref", "--format=%(objectname)%(symref)%(worktreepath)", &reference]).output()?;
+    if found.starts_with(commit.as_str().as_bytes()) {
+        return Ok(true);
+    }
+    let expected = match ours {
+        _ if found.is_empty() => "",
+        Some(tip) if found == format!("{tip}\n").as_bytes() => tip.as_str(),
+        _ => return Ok(false),
+    };
+    user.call(["update-ref", "--no-deref", "--create-reflog", "-m", "vmrun", &reference, commit.as_str(), expected])
+        .output()?;
+    Ok(true)
+}

@@ -1,0 +1,56 @@
+//! File names that call for care. All match at any depth and in any letter case.
+
+use wildmatch::WildMatch;
+
+const SECRET_FILES: [&str; 22] = [
+    ".env",
+    ".env.*",
+    "*.env",
+    ".envrc",
+    ".npmrc",
+    ".netrc",
+    ".pypirc",
+    ".pgpass",
+    ".git-credentials",
+    ".credentials.json",
+    "*.tfstate",
+    "*.tfstate.*",
+    "*.pem",
+    "*.key",
+    "*.p12",
+    "*.pfx",
+    "*.jks",
+    "*.keystore",
+    "id_rsa",
+    "id_dsa",
+    "id_ecdsa*",
+    "id_ed25519*",
+];
+const SECRET_FOLDERS: [&str; 4] = [".ssh", ".aws", ".gnupg", ".kube"];
+/// Files that show the shape of a secret one.
+const SAMPLE_ENDINGS: [&str; 5] = [".example", ".sample", ".template", ".dist", ".pub"];
+
+/// Whether a file at `path` is likely to hold a credential.
+pub fn is_secret(path: &[u8]) -> bool {
+    let path = String::from_utf8_lossy(path).to_ascii_lowercase();
+    let mut parts = path.rsplit('/');
+    let name = parts.next().unwrap_or_default();
+    let is_sample = SAMPLE_ENDINGS.iter().any(|ending| name.ends_with(ending));
+    !is_sample && SECRET_FILES.iter().any(|glob| WildMatch::new(glob).matches(name))
+        || parts.any(|folder| SECRET_FOLDERS.contains(&folder))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn secrets_are_told_from_their_samples_and_neighbours() {
+        for path in [".env", "app/.ENV.local", "deploy/tls.key", "a/.aws/credentials", "x/terraform.tfstate.backup"] {
+            assert!(is_secret(path.as_bytes()), "{path}");
+        }
+        for path in [".env.example", "src/env.rs", "id_ed25519.pub", "keyboard.rs", ".env/bin/python"] {
+            assert!(!is_secret(path.as_bytes()), "{path}");
+        }
+    }
+}

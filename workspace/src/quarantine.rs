@@ -1,0 +1,131 @@
+//! Checks a pack from the guest in a scratch object store. Nothing moves on until every check has passed.
+
+use std::fs;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+use std::process::Child;
+
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
+use crate::git::{Call, Git, Oid, borrow_objects, revisions};
+use crate::{Error, Saved, Workspace};
+
+/// What one save may hold.
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    pub pack_bytes: u64,
+    pub objects: u32,
+    pub unpacked_bytes: u64,
+    /// Paths in a tree, and their depth. A small pack can describe a tree that repeats itself without end.
+    pub paths: u64,
+    pub depth: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { pack_bytes: 1 << 30, objects: 2_000_000, unpacked_bytes: 8 << 30, paths: 5_000_000, depth: 512 }
+    }
+}
+
+const MAX_GIT_MEMORY_BYTES: u64 = 4 << 30;
+const MAX_GIT_CPU_SECONDS: u64 = 600;
+
+/// Findings that git only mentions by default, and that no honest commit has.
+const STRICT: &str = "--strict=badFilemode=error,gitmodulesParse=error";
+
+impl Workspace {
+    pub(crate) fn admit(&self, pack: &mut (impl Read + Send), saved: &Saved) -> Result<(), Error> {
+        let mut header = [0; 12];
+        pack.read_exact(&mut header).map_err(|_| Error::Refused("its pack is cut short".into()))?;
+        let [.., a, b, c, d] = header;
+        let objects = u32::from_be_bytes([a, b, c, d]);
+        if objects > self.limits.objects {
+            return Err(Error::Refused(format!("it has {objects} objects, and the limit is {}", self.limits.objects)));
+        }
+        let unchanged =
+            saved.tree == self.state.baseline && saved.commits().all(|commit| self.state.given.contains(commit));
+        if objects == 0 && (unchanged && saved.head == self.state.head || self.state.saved.as_ref() == Some(saved)) {
+            return Ok(());
+        }
+
+        let scratch = tempfile::Builder::new().prefix("incoming-").tempdir_in(&self.folder)?;
+        fs::create_dir(scratch.path().join("pack"))?;
+        borrow_objects(scratch.path(), &self.folder.join("objects"))?;
+        let git = self.private.with("GIT_OBJECT_DIRECTORY", scratch.path());
+        let checked = self.check(&git, scratch.path(), &mut (&header[..]).chain(pack), saved);
+        checked.map_err(|error| match error {
+            Error::Git { message, .. } => Error::Refused(message),
+            other => other,
+        })?;
+
+        // The index goes last, since it is what makes a pack visible.
+        let mut files = fs::read_dir(scratch.path().join("pack"))?.collect::<io::Result<Vec<_>>>()?;
+        files.sort_by_key(|file| file.path().extension().is_some_and(|extension| extension == "idx"));
+        fs::create_dir_all(self.folder.join("objects/pack"))?;
+        for file in files {
+            fs::rename(file.path(), self.folder.join("objects/pack").join(file.file_name()))?;
+        }
+        Ok(())
+    }
+
+    fn check(&self, git: &Git, scratch: &Path, pack: &mut (dyn Read + Send), saved: &Saved) -> Result<(), Error> {
+        let discard = |output: &mut (dyn Read + Send)| Ok(io::copy(output, &mut io::sink())?);
+        limited(git.call(["index-pack", "--stdin", "--threads=1", STRICT])).stream(pack, discard)?;
+
+        // Without its alternates, the scratch store lists only what is new.
+        fs::rename(scratch.join("info"), scratch.join("info-aside"))?;
+        let sizes =
+            limited(git.call(["cat-file", "--batch-all-objects", "--unordered", "--batch-check=%(objectsize)"]))
+                .output()?;
+        fs::rename(scratch.join("info-aside"), scratch.join("info"))?;
+        let total = String::from_utf8_lossy(&sizes)
+            .lines()
+            .fold(0u64, |sum, size| sum.saturating_add(size.parse().unwrap_or(u64::MAX)));
+        if total > self.limits.unpacked_bytes {
+            return Err(Error::Refused(format!("it unpacks to more than {} MiB", self.limits.unpacked_bytes >> 20)));
+        }
+
+        let kinds = git
+            .call(["cat-file", "--batch-check=%(objecttype)"])
+            .feed(&revisions(saved.commits().chain([&saved.tree]), []))?;
+        if kinds != format!("{}tree\n", "commit\n".repeat(saved.commits().count())).as_bytes() {
+            return Err(Error::Refused("it names an object that is missing, or of the wrong kind".into()));
+        }
+        // Strict indexing has checked each link out of the pack. It does not see what the trees expand to.
+        saved.head.iter().chain([&saved.tree]).try_for_each(|tree| self.check_paths(git, tree))
+    }
+
+    fn check_paths(&self, git: &Git, tree: &Oid) -> Result<(), Error> {
+        let Limits { paths, depth, .. } = self.limits;
+        limited(git.call(["ls-tree", "-r", "-t", "-z", "--name-only", tree.as_str()])).stream(
+            &mut io::empty(),
+            |output| {
+                let mut output = BufReader::new(output);
+                let mut path = Vec::new();
+                for _ in 0..=paths {
+                    path.clear();
+                    if (&mut output).take(1 << 16).read_until(0, &mut path)? == 0 {
+                        return Ok(());
+                    }
+                    if !path.ends_with(b"\0") || path.iter().filter(|&&byte| byte == b'/').count() >= depth {
+                        return Err(Error::Refused(format!(
+                            "it has a path that is too long, or deeper than {depth} folders"
+                        )));
+                    }
+                }
+                Err(Error::Refused(format!("it has more than {paths} paths")))
+            },
+        )
+    }
+}
+
+/// The limit on data leaves out mapped files, so the user's own packs do not count.
+fn limited(call: Call) -> Call {
+    call.on_start(|child: &Child| {
+        for (resource, amount) in [(Resource::Data, MAX_GIT_MEMORY_BYTES), (Resource::Cpu, MAX_GIT_CPU_SECONDS)] {
+            let amount = rustix::process::getrlimit(resource).maximum.unwrap_or(amount).min(amount);
+            prlimit(Some(Pid::from_child(child)), resource, Rlimit { current: Some(amount), maximum: Some(amount) })?;
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,143 @@
+//! Takes the guest's work into the private repository. All that the guest says here is hostile input.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Seek, Write};
+
+use serde::{Deserialize, Serialize};
+use vmrun_protocol::process::{Command, Runner, View};
+use vmrun_protocol::{DISK_FOLDER, LAYERS_FOLDER, SANDBOX_FROM_TOOLS, User, disk};
+
+use crate::git::{Oid, os_string, revisions};
+use crate::seed::INDEX_SETTINGS;
+use crate::{Error, Workspace};
+
+const SAVE_SCRIPT: &str = include_str!("../guest/save.sh");
+const MAX_RECORDS: usize = 10_000;
+const MAX_RECORD_BYTES: u64 = 5000;
+
+/// The guest's project at one moment.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Saved {
+    /// `None` if it has no commit, or no repository any more.
+    pub(crate) head: Option<Oid>,
+    /// The work tree, without ignored files.
+    pub(crate) tree: Oid,
+    /// Its branches and stashes.
+    pub(crate) tips: Vec<Oid>,
+    /// Repositories inside the project, whose files are not in `tree`.
+    pub(crate) nested: Vec<OsString>,
+}
+
+impl Saved {
+    pub(crate) fn commits(&self) -> impl Iterator<Item = &Oid> {
+        self.head.iter().chain(&self.tips)
+    }
+}
+
+impl Workspace {
+    /// Saves the guest's project. Gives `false` if it has been deleted, and then the last save still stands.
+    pub fn save(&mut self, guest: &dyn Runner) -> Result<bool, Error> {
+        let state = &self.state;
+        let arguments = [
+            self.path_from_tools(""),
+            self.path_from_tools(&format!("{LAYERS_FOLDER}/{}", disk::PROJECT)),
+            format!("{SANDBOX_FROM_TOOLS}{DISK_FOLDER}/save").into(),
+            format!("{}{INDEX_SETTINGS}", state.project.format_config()).into(),
+        ];
+        let earlier = state.saved.iter().flat_map(|saved| saved.commits().chain([&saved.tree]));
+        let known = revisions(state.given.iter().chain([&state.baseline]).chain(earlier), []);
+
+        let mut received =
+            Capped { file: tempfile::tempfile_in(&self.folder)?, room: self.limits.pack_bytes, overflowed: false };
+        let ran =
+            guest.run(Command::script(SAVE_SCRIPT, arguments, User::Root, View::Tools), &mut &known[..], &mut received);
+        if received.overflowed {
+            return Err(Error::Refused(format!("it is over the limit of {} MiB", self.limits.pack_bytes >> 20)));
+        }
+        ran?;
+        received.file.rewind()?;
+        let mut reader = BufReader::new(received.file);
+        let Some(saved) = read_records(&mut reader)? else { return Ok(false) };
+        self.admit(&mut reader, &saved)?;
+        self.keep_reachable(&saved)?;
+        self.state.saved = Some(saved);
+        Ok(true)
+    }
+
+    /// Each commit that was ever a tip gets a ref of its own, so that an agent that resets destroys nothing.
+    fn keep_reachable(&self, saved: &Saved) -> Result<(), Error> {
+        let mut tips: Vec<_> = saved.commits().filter(|tip| !self.state.given.contains(tip)).collect();
+        tips.sort();
+        tips.dedup();
+        if !tips.is_empty() {
+            let updates: String = tips.iter().map(|tip| format!("update refs/saved/{tip} {tip}\n")).collect();
+            self.private.call(["update-ref", "--stdin"]).feed(updates.as_bytes())?;
+        }
+        Ok(())
+    }
+}
+
+fn read_records(reader: &mut impl BufRead) -> Result<Option<Saved>, Error> {
+    let (mut head, mut tree, mut tips, mut nested) = (None, None, Vec::new(), Vec::new());
+    for _ in 0..MAX_RECORDS {
+        let mut record = Vec::new();
+        reader.take(MAX_RECORD_BYTES).read_until(0, &mut record)?;
+        let Some(record) = record.strip_suffix(b"\0") else { break };
+        match record.splitn(2, |&byte| byte == b' ').collect::<Vec<_>>()[..] {
+            [b"gone", _] => return Ok(None),
+            [b"head", oid] => head = Some(Oid::parse(oid)?),
+            [b"tree", oid] => tree = Some(Oid::parse(oid)?),
+            [b"tip", oid] => tips.push(Oid::parse(oid)?),
+            [b"nested", path] => nested.push(os_string(path)),
+            [b""] if let Some(tree) = tree => return Ok(Some(Saved { head, tree, tips, nested })),
+            _ => break,
+        }
+    }
+    Err(Error::Refused("the sandbox's account of it makes no sense".into()))
+}
+
+/// Counts bytes as they arrive, so that a guest cannot fill the host's disk.
+struct Capped {
+    file: File,
+    room: u64,
+    overflowed: bool,
+}
+
+impl Write for Capped {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.overflowed |= bytes.len() as u64 > self.room;
+        self.room = self.room.checked_sub(bytes.len() as u64).ok_or(io::ErrorKind::FileTooLarge)?;
+        self.file.write_all(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn read(head: &str) -> Result<Option<Saved>, Error> {
+        read_records(&mut format!("tree {}\0head {head}\0\0PACK", "a".repeat(40)).as_bytes())
+    }
+
+    #[test]
+    fn g5_only_a_full_object_name_is_taken() {
+        assert_eq!(read(&"b".repeat(40)).unwrap().unwrap().head.unwrap().as_str(), "b".repeat(40));
+        for name in ["--upload-pack=x", "refs/heads/main", "HEAD~1", "bbbbbbb", &format!("{}^", "b".repeat(39))] {
+            assert!(matches!(read(name), Err(Error::Refused(_))), "{name}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn no_account_is_taken_without_a_tree(noise in r"(head |tip |nested |[ab]{40}|\x00| ){0,12}") {
+            prop_assert!(read_records(&mut noise.as_bytes()).is_err());
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Records the project as it is now, as objects in the private repository. The user's index is only read.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::git::{Git, Oid, os_string, records};
+use crate::{Error, Project, names};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub(crate) head: Option<Oid>,
+    pub(crate) head_tree: Option<Oid>,
+    /// `None` for a detached HEAD.
+    pub(crate) branch: Option<Vec<u8>>,
+    /// The index and the work tree, without what is left out.
+    pub(crate) staged: Oid,
+    pub(crate) work: Oid,
+    /// The tags in HEAD's history, and the remotes' default and upstream branches.
+    pub(crate) refs: Vec<(Vec<u8>, Oid)>,
+    /// For each remote that has one, its `HEAD` and the branch that this names.
+    pub(crate) remote_heads: Vec<(Vec<u8>, Vec<u8>)>,
+    /// Untracked files and edits that stay on the host because of their names.
+    pub secrets: Vec<OsString>,
+    /// Untracked folders that are repositories of their own, and stay on the host too.
+    pub nested: Vec<OsString>,
+}
+
+/// What `git status` reports.
+#[derive(Default)]
+struct Status {
+    head: Option<Oid>,
+    branch: Option<Vec<u8>>,
+    upstream: Option<Vec<u8>>,
+    /// Input for `update-index --index-info`, and for `update-index --stdin`.
+    staged: Vec<u8>,
+    unstaged: Vec<u8>,
+    secrets: Vec<OsString>,
+    nested: Vec<OsString>,
+}
+
+impl Snapshot {
+    pub(crate) fn take(project: &Project, private: &Path) -> Result<Self, Error> {
+        let user = project.git(private)?;
+        let options =
+            ["--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames", "--untracked-files=all"];
+        let status =
+            parse_status(&user.call([&["status", "--ignore-submodules=dirty"], &options[..]].concat()).output()?)?;
+
+        // The user's configuration says how files become objects, but the objects and the index are ours.
+        let scratch = tempfile::tempdir_in(private)?;
+        let git = user
+            .with("GIT_OBJECT_DIRECTORY", private.join("objects"))
+            .with("GIT_INDEX_FILE", scratch.path().join("index"));
+        let head_tree =
+            status.head.as_ref().map(|head| git.call(["rev-parse", &format!("{head}^{{tree}}")]).oid()).transpose()?;
+        if let Some(tree) = head_tree.as_ref().filter(|_| !status.staged.is_empty() || !status.unstaged.is_empty()) {
+            git.call(["read-tree", "--no-sparse-checkout", tree.as_str()]).output()?;
+        }
+        let update = |before: Option<&Oid>, options: &[&str], input: &[u8]| match before {
+            Some(tree) if input.is_empty() => Ok(tree.clone()),
+            _ => {
+                git.call([&["update-index", "-z", "--add", "--remove", "--replace"], options].concat()).feed(input)?;
+                git.call(["write-tree", "--missing-ok"]).oid()
+            }
+        };
+        let staged = update(head_tree.as_ref(), &["--index-info"], &status.staged)?;
+        let work = update(Some(&staged), &["--stdin"], &status.unstaged)?;
+
+        let Status { head, branch, upstream, secrets, nested, .. } = status;
+        let branch = if project.is_repository() { branch } else { Some(b"main".into()) };
+        let mut snapshot =
+            Self { head, head_tree, branch, staged, work, refs: Vec::new(), remote_heads: Vec::new(), secrets, nested };
+        if snapshot.head.is_some() {
+            snapshot.read_refs(&user, upstream.as_deref())?;
+        }
+        Ok(snapshot)
+    }
+
+    /// The commits and tags that the guest gets.
+    pub(crate) fn tips(&self) -> Vec<Oid> {
+        let mut tips: Vec<_> = self.refs.iter().map(|(_, oid)| oid).chain(&self.head).cloned().collect();
+        tips.sort();
+        tips.dedup();
+        tips
+    }
+
+    fn read_refs(&mut self, user: &Git, upstream: Option<&[u8]>) -> Result<(), Error> {
+        let list = || user.call(["for-each-ref", "--format=%(objectname) %(refname) %(symref)"]);
+        let mut remotes = list().arg("refs/remotes/*/HEAD");
+        if let Some(upstream) = upstream {
+            remotes = remotes.arg(os_string(&[b"refs/remotes/", upstream].concat()));
+        }
+        let listed = [list().arg("--merged=HEAD").arg("refs/tags").output()?, remotes.output()?].concat();
+        for line in listed.split(|&byte| byte == b'\n') {
+            let [oid, name, target] = line.split(|&byte| byte == b' ').collect::<Vec<_>>()[..] else { continue };
+            if !target.is_empty() {
+                self.remote_heads.push((name.into(), target.into()));
+            }
+            self.refs.push((if target.is_empty() { name } else { target }.into(), Oid::parse(oid)?));
+        }
+        self.refs.sort();
+        self.refs.dedup();
+        Ok(())
+    }
+}
+
+/// Reads the format that git-status(1) calls "porcelain version 2".
+fn parse_status(output: &[u8]) -> Result<Status, Error> {
+    let mut status = Status::default();
+    for record in records(output) {
+        let fields = |count| record.splitn(count, |&byte| byte == b' ').collect::<Vec<_>>();
+        let (staged, is_unstaged, path) = match (record[0], &fields(3)[..]) {
+            (b'#', [_, name, value]) => {
+                match *name {
+                    b"branch.oid" => status.head = Oid::parse(value).ok(),
+                    b"branch.head" if *value != b"(detached)" => status.branch = Some(value.to_vec()),
+                    b"branch.upstream" => status.upstream = Some(value.to_vec()),
+                    _ => {}
+                }
+                continue;
+            }
+            (b'?', _) => (None, true, &record[2..]),
+            // A conflict goes in as the file in the work tree, with its markers.
+            (b'u', _) if let [.., path] = fields(11)[..] => (None, true, path),
+            (b'1', _) if let [_, [index, tree], _, _, mode, _, _, oid, path] = fields(9)[..] => {
+                ((*index != b'.').then_some([mode, b" ", oid, b"\t"].concat()), *tree != b'.', path)
+            }
+            _ => return Err(Error::Unusable("git's status has a form that vmrun does not know".into())),
+        };
+        if let Some(folder) = path.strip_suffix(b"/") {
+            status.nested.push(os_string(folder));
+        } else if names::is_secret(path) {
+            status.secrets.push(os_string(path));
+        } else {
+            status.staged.extend(staged.map(|entry| [&entry, path, b"\0"].concat()).unwrap_or_default());
+            if is_unstaged {
+                status.unstaged.extend([path, b"\0"].concat());
+            }
+        }
+    }
+    Ok(status)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn any_path_survives_in_each_kind_of_record(path in r"[a-c \n\t?#ü]{1,12}") {
+            let oid = "1".repeat(40);
+            let output = format!("# branch.oid (initial)\0? {path}\01 AM N... 0 100644 0 {oid} {oid} {path}\0u UU N... 0 0 0 0 a b c {path}\0");
+            let status = parse_status(output.as_bytes()).unwrap();
+            prop_assert_eq!(status.staged, format!("100644 {oid}\t{path}\0").into_bytes());
+            prop_assert_eq!(status.unstaged, format!("{path}\0").repeat(3).into_bytes());
+        }
+    }
+}

@@ -1,0 +1,92 @@
+use crate::world::{ONE_COMMIT, World};
+
+#[test]
+fn commits_and_uncommitted_work_return_without_the_users_untouched_files() {
+    let world =
+        World::new(&format!("{ONE_COMMIT}; echo mine > notes; echo mine > draft; echo '*.log' > .git/info/exclude"));
+    let state = "git for-each-ref --format='%(refname)' | grep -v vmrun/; sha256sum .git/index .git/HEAD a b; ls";
+    let before = world.host(state);
+    let mut sandbox = world.start();
+    sandbox.agent("echo 1 >> a; git commit -qam first; rm b; echo new > c; echo edited >> draft; echo x > out.log");
+    let changes = sandbox.finish().changes.unwrap();
+    assert_eq!((changes.branch.unwrap(), changes.commit_count), ("vmrun/test".into(), 2));
+    assert!(changes.diffstat.starts_with("4 files changed"), "{}", changes.diffstat);
+    assert_eq!(
+        world.host("git ls-tree --name-only vmrun/test; git log -1 --format=%s vmrun/test~"),
+        "a\nc\ndraft\nfirst"
+    );
+    assert_eq!(world.host(state), before);
+}
+
+#[test]
+fn work_survives_a_deleted_git_folder_and_a_deleted_project_harms_nothing() {
+    let world = World::new(ONE_COMMIT);
+    let mut sandbox = world.start();
+    sandbox.agent("echo kept > a; rm -rf .git");
+    sandbox.finish();
+    assert_eq!(world.host("git show vmrun/test:a; git log -1 --format=%s vmrun/test~"), "kept\none");
+
+    let before = world.fingerprint();
+    sandbox.agent("rm -rf \"$PWD\"");
+    assert!(!sandbox.save());
+    assert_eq!(world.fingerprint(), before);
+}
+
+#[test]
+fn other_branches_stashes_and_nested_repositories_are_never_dropped_in_silence() {
+    let world = World::new(ONE_COMMIT);
+    let mut sandbox = world.start();
+    let side = sandbox.agent("git checkout -qb side; echo s > s; git add s; git commit -qm side; git rev-parse HEAD");
+    sandbox.agent("git checkout -q main; echo x > a; git stash -q; git init -q inner; echo x > inner/x");
+    let returned = sandbox.finish();
+    assert!(returned.changes.is_none() && !returned.is_complete());
+    assert_eq!((returned.set_aside.len(), returned.nested), (2, vec!["inner".to_owned()]));
+    let private = sandbox.workspace.folder().display();
+    assert_eq!(world.host(&format!("git fetch -q {private} refs/saved/{side}; git show FETCH_HEAD:s")), "s");
+}
+
+#[test]
+fn g5_the_branch_moves_only_while_it_is_still_ours() {
+    let world = World::new(ONE_COMMIT);
+    let mut sandbox = world.start();
+    let mut work = |text: &str| {
+        sandbox.agent(&format!("echo {text} > a"));
+        sandbox.finish().changes.unwrap().branch.unwrap()
+    };
+    assert_eq!([work("1"), work("2")], ["vmrun/test", "vmrun/test"]);
+    world.host("git checkout -q vmrun/test");
+    assert_eq!([work("2"), work("3")], ["vmrun/test", "vmrun/test-2"]);
+    world.host("git branch -f vmrun/test-2 main; git symbolic-ref refs/heads/vmrun/test-3 refs/heads/main");
+    assert_eq!(work("4"), "vmrun/test-4");
+    assert_eq!(world.host("for branch in main vmrun/test{,-2,-4}; do git show $branch:a; done"), "a\n2\na\n4");
+}
+
+#[test]
+fn a_branch_called_vmrun_does_not_stop_the_return() {
+    let world = World::new(&format!("{ONE_COMMIT}; git branch vmrun"));
+    let mut sandbox = world.start();
+    sandbox.agent("echo 1 > a");
+    assert_eq!(sandbox.finish().changes.unwrap().branch.unwrap(), "vmrun-test");
+}
+
+#[test]
+fn g1_r3_no_hook_or_setting_of_either_repository_runs() {
+    let plant = |marker: &str| {
+        format!(
+            "printf '#!/bin/sh\\ntouch {marker}\\n' > .git/mark; chmod +x .git/mark; mkdir -p .git/hooks
+             for hook in reference-transaction post-index-change pre-commit; do cp .git/mark .git/hooks/$hook; done
+             git config core.fsmonitor .git/mark; git config core.pager .git/mark"
+        )
+    };
+    let world = World::new(ONE_COMMIT);
+    let marker = world.folder.path().join("marker");
+    world.host(&plant(marker.to_str().unwrap()));
+    let mut sandbox = world.start();
+    sandbox.agent(&format!(
+        "echo '* filter=x' > .gitattributes; git config filter.x.clean .git/mark; {}",
+        plant(marker.to_str().unwrap())
+    ));
+    assert!(sandbox.finish().changes.is_some() && !marker.exists());
+    world.host("git branch hooks-do-work");
+    assert!(marker.exists());
+}
