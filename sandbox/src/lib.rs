@@ -1,1 +1,61 @@
+//! Sandboxes: their settings, their state on disk, and the processes that run one.
+//!
+//! The command that the user typed calls [`prepare`] and then [`supervisor::Connection::open`]. The supervisor, the
+//! VMM, the emulator and the gateway are all this same program, started again through [`role`].
 
+mod agent;
+mod confine;
+pub mod doctor;
+mod engine;
+mod folders;
+mod guest_files;
+mod image;
+pub mod machine;
+mod network;
+mod prepare;
+pub mod role;
+pub mod settings;
+pub mod state;
+pub mod supervisor;
+mod tail;
+
+pub use vmrun_rootfs::{Progress, Size};
+
+pub use crate::engine::Engine;
+pub use crate::folders::Folders;
+pub use crate::network::Trouble;
+pub use crate::prepare::{Prepared, Task, prepare};
+
+/// An error with a next step. The command line prints the step on a line of its own.
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Advice {
+    pub message: String,
+    pub hint: String,
+}
+
+fn advise(message: impl Into<String>, hint: impl Into<String>) -> anyhow::Error {
+    Advice { message: message.into(), hint: hint.into() }.into()
+}
+
+impl Advice {
+    /// Any error as its chain of causes, with the next step if it has one.
+    pub fn of(error: &anyhow::Error) -> Self {
+        let hint = error.downcast_ref::<Self>().map(|advice| advice.hint.clone());
+        Self { message: format!("{error:#}"), hint: hint.unwrap_or_default() }
+    }
+}
+
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+fn random<const N: usize>() -> std::io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(bytes)
+}
+
+fn since_epoch() -> std::time::Duration {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
+}

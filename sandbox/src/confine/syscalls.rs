@@ -1,0 +1,109 @@
+//! The system calls that each confined process may make.
+//!
+//! Any other fails with `ENOSYS`, which C libraries take as the sign to use an older call. So they fall back from
+//! `clone3`, whose flags a filter cannot see, to `clone`. A call through another ABI ends the process.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use libc::*;
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule, TargetArch,
+};
+
+use super::Profile;
+
+/// Memory, threads, time, and descriptors that the process already holds.
+#[rustfmt::skip]
+const COMMON: &[c_long] = &[
+    SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise,
+    SYS_futex, SYS_set_robust_list, SYS_rseq, SYS_sched_yield, SYS_sched_getaffinity, SYS_gettid, SYS_getpid, SYS_exit, SYS_exit_group,
+    SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack, SYS_restart_syscall,
+    SYS_clock_gettime, SYS_clock_nanosleep, SYS_nanosleep, SYS_gettimeofday, SYS_getrandom,
+    SYS_read, SYS_readv, SYS_write, SYS_writev, SYS_close, SYS_fstat, SYS_lseek,
+    SYS_recvfrom, SYS_recvmsg, SYS_sendto, SYS_sendmsg, SYS_shutdown,
+    SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait, SYS_eventfd2, SYS_poll, SYS_ppoll,
+];
+
+const DISKS: &[c_long] = &[SYS_pread64, SYS_pwrite64, SYS_fdatasync, SYS_fallocate];
+
+const GATEWAY: &[c_long] = &[SYS_connect, SYS_getsockopt, SYS_setsockopt];
+
+/// What the loader and QEMU need besides. Landlock limits `execve` and `openat` to QEMU's own files, and QEMU gives
+/// up `execve` by itself, with a filter of its own, before the guest runs.
+#[rustfmt::skip]
+const EMULATOR: &[c_long] = &[
+    SYS_execve, SYS_arch_prctl, SYS_set_tid_address, SYS_prctl, SYS_seccomp, SYS_mmap, SYS_mprotect, SYS_mincore, SYS_membarrier,
+    SYS_openat, SYS_access, SYS_newfstatat, SYS_statx, SYS_fstatfs, SYS_readlink, SYS_getcwd, SYS_chdir, SYS_getdents64,
+    SYS_preadv, SYS_pwritev, SYS_ftruncate, SYS_memfd_create, SYS_pipe2, SYS_dup, SYS_signalfd4, SYS_rt_sigtimedwait,
+    SYS_getsockname, SYS_getpeername, SYS_getsockopt, SYS_uname, SYS_sysinfo, SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid,
+];
+
+const KVM_RUN: u32 = 0xae80;
+
+/// Conditions that must all hold: an argument, a mask, and the value that it must give.
+type Rule<'a> = &'a [(u8, u32, u32)];
+
+pub fn filter(profile: &Profile) -> Result<BpfProgram> {
+    let is = |argument: u8, value: c_int| (argument, u32::MAX, value.cast_unsigned());
+    let no_execute: Rule<'_> = &[(2, PROT_EXEC.cast_unsigned(), 0)];
+    let thread = CLONE_THREAD.cast_unsigned();
+    let commands = [F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_DUPFD_CLOEXEC, F_ADD_SEALS].map(|command| [is(1, command)]);
+    let non_blocking = [(1, u32::MAX, u32::try_from(FIONBIO)?)];
+    let tcp = [AF_INET, AF_INET6].map(|family| [is(0, family), (1, 0xf, SOCK_STREAM.cast_unsigned()), is(2, 0)]);
+
+    let mut allowed = Allowed::default();
+    allowed.always(COMMON);
+    allowed.when(SYS_clone, &[&[(0, thread, thread)]])?;
+    allowed.when(SYS_fcntl, &commands.each_ref().map(|rule| &rule[..]))?;
+    allowed.when(SYS_ioctl, &[&non_blocking])?;
+    // Signals go only to the process's own threads, which is how `abort` works.
+    allowed.when(SYS_tgkill, &[&[(0, u32::MAX, std::process::id())]])?;
+    allowed.when(SYS_prctl, &[&[is(0, PR_SET_NAME)]])?;
+    allowed.when(SYS_mmap, &[no_execute])?;
+    allowed.when(SYS_mprotect, &[no_execute])?;
+    match profile {
+        Profile::Vmm => {
+            allowed.always(DISKS);
+            allowed.when(SYS_ioctl, &[&[(1, u32::MAX, KVM_RUN)]])?;
+            // A datagram socket could send to any named one, even as half of a pair.
+            allowed.when(SYS_socketpair, &[&[is(0, AF_UNIX), (1, 0xf, SOCK_STREAM.cast_unsigned())]])?;
+        }
+        Profile::Gateway => {
+            allowed.always(GATEWAY);
+            allowed.when(SYS_socket, &[&tcp[0], &tcp[1]])?;
+        }
+        Profile::Emulator { .. } => {
+            allowed.always(DISKS);
+            allowed.always(EMULATOR);
+            allowed.when(SYS_prlimit64, &[&[is(0, 0)]])?;
+        }
+    }
+    let otherwise = SeccompAction::Errno(ENOSYS.cast_unsigned());
+    Ok(SeccompFilter::new(allowed.0, otherwise, SeccompAction::Allow, TargetArch::x86_64)?.try_into()?)
+}
+
+#[derive(Default)]
+struct Allowed(BTreeMap<c_long, Vec<SeccompRule>>);
+
+impl Allowed {
+    fn always(&mut self, calls: &[c_long]) {
+        self.0.extend(calls.iter().map(|&call| (call, Vec::new())));
+    }
+
+    /// The kernel reads these arguments as 32 bits, so only those are compared.
+    fn when(&mut self, call: c_long, rules: &[Rule<'_>]) -> Result<()> {
+        for rule in rules {
+            let conditions = rule.iter().map(|&(argument, mask, value)| {
+                SeccompCondition::new(
+                    argument,
+                    SeccompCmpArgLen::Dword,
+                    SeccompCmpOp::MaskedEq(mask.into()),
+                    value.into(),
+                )
+            });
+            self.0.entry(call).or_default().push(SeccompRule::new(conditions.collect::<Result<_, _>>()?)?);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,131 @@
+//! Checks whether this machine can run sandboxes, and says how to mend what it lacks.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+use vmrun_protocol::frame;
+
+use crate::agent::Agent;
+use crate::confine::{self, Profile};
+use crate::image::Base;
+use crate::role::{Owned, Role};
+use crate::settings::Settings;
+use crate::{Advice, Engine, Folders, advise};
+
+/// The base, an agent, and room to build them.
+const NEEDED_BYTES: u64 = 5 << 30;
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Ok,
+    /// Sandboxes run, but not as well as they could.
+    Warning,
+    Failed,
+}
+
+#[derive(Serialize)]
+pub struct Check {
+    pub name: String,
+    pub verdict: Verdict,
+    pub detail: String,
+    pub hint: String,
+}
+
+impl Check {
+    fn new(name: &str, otherwise: Verdict, result: Result<String>) -> Self {
+        match result.map_err(|error| Advice::of(&error)) {
+            Ok(detail) => Self { name: name.into(), verdict: Verdict::Ok, detail, hint: String::new() },
+            Err(Advice { message, hint }) => Self { name: name.into(), verdict: otherwise, detail: message, hint },
+        }
+    }
+}
+
+pub fn run() -> Result<Vec<Check>> {
+    let folders = Folders::of_user()?;
+    let read = Settings::of_user(&folders).and_then(|settings| settings.check().map(|()| settings));
+    let settings = read.as_ref().cloned().unwrap_or_default();
+    let engine = match Engine::choose(settings.engine) {
+        Ok(Engine::Emulated) => {
+            let hint = "turn virtualisation on in the firmware's settings (or nesting, in a cloud VM), and do not set `engine`";
+            Check::new(
+                "engine",
+                Verdict::Warning,
+                Err(advise("emulated, which is several times slower than KVM", hint)),
+            )
+        }
+        other => Check::new("engine", Verdict::Failed, other.map(|_| "KVM".into())),
+    };
+    let base = folders.store().map(|store| store.get::<Base>(&Base::key(&settings)));
+    let is_built = matches!(base, Ok(Some(_)));
+    let image = base.map(|base| {
+        base.map_or("not built yet; the first start does that".into(), |base| format!("Linux {}", base.kernel.release))
+    });
+    let mut checks = vec![
+        Check::new("settings", Verdict::Failed, read.map(|_| folders.config_file().display().to_string())),
+        engine,
+        Check::new("confinement", Verdict::Failed, confinement()),
+        Check::new("git", Verdict::Failed, vmrun_workspace::git_version().map_err(Into::into)),
+        Check::new("image", Verdict::Failed, image),
+        Check::new("disk space", if is_built { Verdict::Warning } else { Verdict::Failed }, space(&folders.cache)),
+    ];
+    for agent in Agent::all()? {
+        checks.push(Check::new(
+            &agent.name,
+            Verdict::Warning,
+            agent.credential().map(|lent| format!("uses {}", lent.variable)),
+        ));
+    }
+    Ok(checks)
+}
+
+fn space(folder: &Path) -> Result<String> {
+    let found = rustix::fs::statvfs(folder)?;
+    let free = found.f_bavail * found.f_frsize;
+    let detail = format!("{} GiB free in {}", free >> 30, folder.display());
+    if free < NEEDED_BYTES {
+        Err(advise(detail, "free 5 GiB, or point XDG_CACHE_HOME at a larger disk"))
+    } else {
+        Ok(detail)
+    }
+}
+
+fn confinement() -> Result<String> {
+    let nothing =
+        Profile::Emulator { program_folder: "/proc/self/fdinfo".into(), readable: Vec::new(), writable: Vec::new() };
+    for profile in [Profile::Vmm, Profile::Gateway, nothing] {
+        let (child, channel) = Role::Probe.start(&[], None)?;
+        let _process = Owned(child);
+        frame::write(&channel, &profile)?;
+        frame::read::<Result<(), Advice>>(&channel)??;
+    }
+    Ok("Landlock and seccomp hold for the VMM, the emulator and the gateway".into())
+}
+
+/// Runs in a process of its own. Each action must work before the profile is applied, and fail after.
+pub(crate) fn probe(channel: &UnixStream) -> Result<()> {
+    let parent = rustix::process::getppid();
+    let actions: [(&str, &dyn Fn() -> io::Result<()>); 4] = [
+        ("open a file", &|| File::open("/dev/null").map(drop)),
+        ("make a Unix socket", &|| UnixDatagram::unbound().map(drop)),
+        ("signal another process", &|| Ok(rustix::process::test_kill_process(parent.ok_or(io::ErrorKind::NotFound)?)?)),
+        ("start a program", &|| Command::new("/proc/self/exe").arg("--version").status().map(drop)),
+    ];
+    let check = || -> Result<()> {
+        let profile = frame::read(channel)?;
+        for (name, action) in actions {
+            ensure!(action().is_ok(), "cannot {name} even without confinement");
+        }
+        confine::apply(&profile)?;
+        for (name, action) in actions {
+            ensure!(action().is_err(), "a confined process can still {name}");
+        }
+        Ok(())
+    };
+    Ok(frame::write(channel, &check().map_err(|error| Advice::of(&error)))?)
+}

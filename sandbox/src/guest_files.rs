@@ -1,0 +1,44 @@
+//! What vmrun writes into a guest at each start, and the variables that go with it.
+
+use vmrun_protocol::{File, User};
+use vmrun_rootfs::registries::Mirrors;
+
+use crate::network::Trust;
+
+const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
+
+/// For the tools that bring their own roots.
+const BUNDLE_VARIABLES: [&str; 4] = ["SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "PIP_CERT"];
+
+pub fn for_network(trust: &Trust, mirrors: &Mirrors) -> Vec<File> {
+    let certificates = [
+        (BUNDLE, trust.bundle.clone()),
+        // With this, the authority survives `update-ca-certificates`.
+        ("/usr/local/share/ca-certificates/vmrun.crt", trust.authority.clone()),
+    ];
+    certificates
+        .into_iter()
+        .chain(mirrors.guest_files())
+        .map(|(path, text)| File::new(path, text, User::Root))
+        .collect()
+}
+
+pub fn network_variables() -> impl Iterator<Item = (String, String)> {
+    // Debian's npm would look under `/etc` only for some prefixes.
+    let npm = ("NPM_CONFIG_GLOBALCONFIG".into(), "/etc/npmrc".into());
+    BUNDLE_VARIABLES.into_iter().map(|name| (name.into(), BUNDLE.into())).chain([npm])
+}
+
+/// What an agent is told of where it is.
+pub fn briefing(left_out: &[String]) -> String {
+    let mut text = String::from(
+        "You are running in a vmrun sandbox: a virtual machine of your own, where you have `sudo`.\n\
+         The project is a private clone. Your commits and uncommitted changes go back to the user when you finish.\n\
+         Files that git ignores were not copied in, so dependencies may need installing.\n\
+         The network is filtered. If a reply says that vmrun refused a request, tell the user and do not work around it.\n",
+    );
+    if !left_out.is_empty() {
+        text += &format!("These stayed outside because their names suggest secrets: {left_out:?}\n");
+    }
+    text
+}

@@ -1,0 +1,100 @@
+//! Gets what a sandbox boots from, building whatever the cache lacks. Each build runs in a machine of its own.
+
+mod base;
+mod builder;
+mod project;
+mod registries;
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use vmrun_rootfs::debian::{Archive, Mirror};
+use vmrun_rootfs::registries::Mirrors;
+use vmrun_rootfs::{Digest, Draft, Progress, Size, Store, emulator, recipe};
+use vmrun_vmm::emulated;
+
+pub use self::base::Base;
+use self::builder::Builder;
+pub use self::builder::copy_sparse;
+use crate::agent::Agent;
+use crate::machine::Hardware;
+use crate::settings::{Bytes, Settings};
+use crate::{Engine, Folders};
+
+pub struct Images<'a> {
+    pub store: Store,
+    pub hardware: Hardware,
+    pub mirrors: Mirrors,
+    settings: &'a Settings,
+    progress: &'a dyn Progress,
+}
+
+impl<'a> Images<'a> {
+    /// Fetches the emulator too, if the engine needs it.
+    pub fn open(folders: &Folders, settings: &'a Settings, engine: Engine, progress: &'a dyn Progress) -> Result<Self> {
+        let mirrors =
+            Mirrors::of_user(|name| std::env::var(name).ok(), &folders.home, &folders.config_home, Path::new("/"));
+        let hardware = Hardware { emulator: None, cpus: settings.cpu_count(), memory_mib: settings.memory_mib() };
+        let mut images = Self { store: folders.store()?, hardware, mirrors, settings, progress };
+        images.hardware.emulator = (engine == Engine::Emulated).then(|| images.emulator()).transpose()?;
+        Ok(images)
+    }
+
+    fn emulator(&self) -> Result<PathBuf> {
+        let wanted = [&emulated::FIRMWARE[..], &[emulated::PROGRAM]].concat();
+        let key = key("emulator", &[vmrun_rootfs::debian::RELEASE.as_bytes(), wanted.join(" ").as_bytes()]);
+        let files = self.store.get_or_build(
+            &key,
+            self.progress,
+            |_| true,
+            |draft| -> Result<_> { Ok(emulator::fetch(&self.archive(draft)?.1, draft, &wanted)?) },
+        )?;
+        Ok(self.store.folder_of(&files)?)
+    }
+
+    fn archive(&self, draft: &Draft<'_>) -> Result<(Mirror, Archive<'a>)> {
+        let mirror = Mirror::find(&self.settings.mirror(), Path::new("/"), self.progress)?;
+        let archive = Archive::open(&mirror, draft.downloads(), self.progress)?;
+        Ok((mirror, archive))
+    }
+
+    /// A formatted, empty disk of the size that the settings ask for.
+    pub fn blank_disk(&self, base: &Base) -> Result<PathBuf> {
+        let bytes = self.settings.disk_bytes();
+        let identity: [&[u8]; 2] = [&bytes.to_le_bytes(), base.layer.as_str().as_bytes()];
+        let digest = self.store.get_or_build(
+            &key("blank-disk", &identity),
+            self.progress,
+            |_| true,
+            |draft| -> Result<_> {
+                self.progress.step(&format!("Formatting a disk of {}", Bytes(bytes)), Size::Unknown);
+                let mut builder =
+                    Builder::on_base(self, base, draft, builder::Needs { output_bytes: bytes, ..Default::default() })?;
+                builder.run(recipe::blank_disk(), &mut io::empty(), |_| ())?;
+                Ok(draft.keep_as(&builder.finish(), Digest::of_parts(&identity))?)
+            },
+        )?;
+        Ok(self.store.blob(&digest))
+    }
+
+    pub fn agent(&self, base: &Base, agent: &Agent) -> Result<Digest> {
+        let key = key(&agent.name, &[agent.package.sha512.as_bytes(), recipe::version().as_str().as_bytes()]);
+        self.store.get_or_build(
+            &key,
+            self.progress,
+            |_| true,
+            |draft| {
+                let mut package = agent.package.fetch(&self.npm_registry()?, &draft.downloads(), self.progress)?;
+                self.progress.step(&format!("Installing {}", agent.title), Size::Unknown);
+                let builder = Builder::for_layer(self, base, draft)?;
+                builder.make_layer(draft, recipe::agent(&agent.name, &agent.program), &mut package, |_| ())
+            },
+        )
+    }
+}
+
+/// A record's name: what it is, and the start of a digest of all that went into it.
+fn key(kind: &str, inputs: &[&[u8]]) -> String {
+    format!("{kind}-{:.16}", Digest::of_parts(inputs).as_str())
+}

@@ -1,0 +1,94 @@
+//! Learns which hosts the package managers use. No registry's name is built in: a builder fetches one package with
+//! each client, under the user's own choice of mirrors, and the gateway notes where that led.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use url::Url;
+use vmrun_gateway::Rule;
+use vmrun_gateway::policy::{Download, Policy, Preset};
+use vmrun_rootfs::{Size, recipe};
+
+use super::builder::{Builder, Needs};
+use super::{Base, Images, key};
+use crate::guest_files;
+use crate::network::Network;
+
+/// A client that reached nothing is tried again after this long.
+const RETRY_AFTER: Duration = Duration::from_secs(3600);
+/// `npm install` asks for advisories here. It sends only the names and versions of packages.
+const NPM_AUDIT: &str = "/*-/npm/v1/security/advisories/bulk";
+
+#[derive(Serialize, Deserialize)]
+struct Learned {
+    npm_registry: Option<Url>,
+    downloads: Vec<Download>,
+    /// When a client failed, if one did.
+    failed_at: Option<Duration>,
+}
+
+impl Images<'_> {
+    /// The mirrors that the user's own configuration names.
+    pub fn named_registries(&self) -> Vec<Download> {
+        downloads_from(self.mirrors.urls(), true)
+    }
+
+    /// Where the clients were seen to go.
+    pub fn learned_registries(&self) -> Result<Vec<Download>> {
+        let learned = self.learn()?;
+        let npm = downloads_from(learned.npm_registry.iter(), false).into_iter();
+        let audit = npm.map(|npm| Download { rule: npm.rule.narrowed(&["POST"], Some(NPM_AUDIT)), ..npm });
+        Ok(learned.downloads.into_iter().chain(audit).collect())
+    }
+
+    pub(super) fn npm_registry(&self) -> Result<Url> {
+        self.learn()?.npm_registry.context("npm did not say where its registry is")
+    }
+
+    fn learn(&self) -> Result<Learned> {
+        let key = key("registries", &[Base::key(self.settings).as_bytes(), &serde_json::to_vec(&self.mirrors)?]);
+        let usable =
+            |learned: &Learned| learned.failed_at.is_none_or(|time| crate::since_epoch().abs_diff(time) < RETRY_AFTER);
+        self.store.get_or_build(&key, self.progress, usable, |draft| {
+            let base = &self.base()?;
+            self.progress.step("Finding the package registries", Size::Unknown);
+            let (network, channel) = self.open_network(self.named_registries())?;
+            let files = guest_files::for_network(&network.trust, &self.mirrors);
+            let builder =
+                Builder::on_base(self, base, draft, Needs { network: Some(channel), files, ..Needs::default() })?;
+            let (mut npm_registry, mut failed_at) = (None, None);
+            for client in ["npm", "pip"] {
+                let mut probe = recipe::probe(client);
+                probe
+                    .environment
+                    .extend(guest_files::network_variables().map(|(name, value)| (name.into(), value.into())));
+                if builder.try_run(probe, &mut io::empty(), |line| npm_registry = line.parse().ok()).is_err() {
+                    self.progress
+                        .note(&format!("{client} cannot reach its registry from here; vmrun tries again in an hour"));
+                    failed_at = Some(crate::since_epoch());
+                }
+            }
+            Ok(Learned { npm_registry, downloads: reached(network), failed_at })
+        })
+    }
+
+    /// A gateway for a builder, which may reach any public address, and these mirrors wherever they are.
+    pub(super) fn open_network(&self, mirrors: Vec<Download>) -> Result<(Network, OwnedFd)> {
+        Network::start(Policy::new(Preset::Open, Vec::new(), mirrors, None), self.settings.connect_to.clone())
+    }
+}
+
+pub fn downloads_from<'a>(urls: impl Iterator<Item = &'a Url>, named_by_user: bool) -> Vec<Download> {
+    let rules =
+        urls.filter_map(|url| Some(Rule::for_host(url.host_str()?.parse().ok()?, url.port_or_known_default()?)));
+    rules.map(|rule| Download { rule, named_by_user }).collect()
+}
+
+/// Stops a builder's gateway, and gives the hosts that it reached.
+pub fn reached(network: Network) -> Vec<Download> {
+    let places = network.stop().reached.into_iter();
+    places.map(|(host, port)| Download { rule: Rule::for_host(host, port), named_by_user: false }).collect()
+}

@@ -1,0 +1,245 @@
+//! A running virtual machine, seen from the process that started it.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use vmrun_protocol::process::{CHUNK_BYTES, Command, Exit, Input, Output, Runner, Stream};
+use vmrun_protocol::{INIT_PORT, Ready, Reply, Request, Start, VERSION, frame};
+use vmrun_vmm::{Disk, Spec, handoff};
+
+use crate::role::{Owned, Role};
+use crate::tail::Tail;
+use crate::{advise, lock};
+
+static INIT: &[u8] = include_bytes!(env!("VMRUN_INIT"));
+
+/// Generous, because under nested emulation everything is a hundred times slower than on hardware.
+const ANSWER_TIME: Duration = Duration::from_secs(300);
+/// How long one of our own scripts may say nothing.
+const SCRIPT_SILENCE: Duration = Duration::from_secs(1800);
+
+/// What a machine runs on.
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
+pub struct Hardware {
+    /// QEMU's folder, on the emulated engine.
+    pub emulator: Option<PathBuf>,
+    pub cpus: u8,
+    pub memory_mib: u32,
+}
+
+pub struct Boot<'a> {
+    pub hardware: &'a Hardware,
+    pub kernel: PathBuf,
+    /// Parts of the initramfs, to which init is added.
+    pub initramfs: Vec<PathBuf>,
+    pub disks: Vec<Disk>,
+    /// The channel on which the gateway takes connections. Without it, the guest's are reset.
+    pub network: Option<OwnedFd>,
+    /// A folder for the machine's own files.
+    pub folder: &'a Path,
+}
+
+pub struct Machine {
+    /// The first is the one that runs the guest.
+    processes: Vec<Owned>,
+    dialer: OwnedFd,
+    log: Arc<Mutex<Tail>>,
+    log_reader: Option<JoinHandle<()>>,
+}
+
+impl Machine {
+    /// Starts the machine and waits for the end of its first stage.
+    pub fn boot(boot: Boot<'_>) -> Result<Self> {
+        let initramfs = boot.folder.join("initramfs");
+        write_initramfs(&initramfs, &boot.initramfs)
+            .with_context(|| format!("cannot write {}", initramfs.display()))?;
+        let Hardware { emulator, cpus, memory_mib } = boot.hardware.clone();
+        let spec = Spec { kernel: boot.kernel, initramfs: initramfs.clone(), cpus, memory_mib, disks: boot.disks };
+
+        let ((dialer, their_dialer), (ready, their_ready)) = (handoff::channel()?, handoff::channel()?);
+        let network = boot.network.map_or_else(|| handoff::channel().map(|(end, _)| end), Ok)?;
+        let (log_output, log_input) = io::pipe()?;
+        let processes = start_processes(emulator, &spec, [their_dialer, their_ready, network], log_input)?;
+        let log = Arc::new(Mutex::default());
+        let log_reader = Some(keep_tail(log_output, log.clone()));
+        let mut machine = Self { processes, dialer, log, log_reader };
+
+        let booted = wait_until_ready(&ready);
+        let _ = std::fs::remove_file(initramfs);
+        booted.map_err(|error| machine.explain(error.context("the guest did not boot")))?;
+        Ok(machine)
+    }
+
+    /// The second stage.
+    pub fn start(&mut self, hostname: &str, layers: &[&str], files: Vec<vmrun_protocol::File>) -> Result<()> {
+        let layers = layers.iter().map(|&layer| layer.into()).collect();
+        let start = Start {
+            seed: crate::random()?,
+            since_epoch: crate::since_epoch(),
+            hostname: hostname.into(),
+            layers,
+            files,
+        };
+        self.ask(&Request::Start(start)).map_err(|error| self.explain(error.context("the guest did not start")))
+    }
+
+    pub fn ask(&self, request: &Request) -> Result<()> {
+        let connection = self.send(request)?;
+        connection.set_read_timeout(Some(ANSWER_TIME))?;
+        frame::read::<Reply>(connection).map_err(silence)?.map_err(|message| anyhow!("{message:.2000}"))
+    }
+
+    pub fn send(&self, request: &Request) -> io::Result<UnixStream> {
+        let connection = handoff::connect(&self.dialer, INIT_PORT).map_err(silence)?;
+        connection.set_write_timeout(Some(SCRIPT_SILENCE))?;
+        frame::write(&connection, request).map_err(silence)?;
+        Ok(connection)
+    }
+
+    /// Lets the guest flush its disk and stop by itself. A guest that does not is ended all the same.
+    pub fn power_off(mut self) -> Result<()> {
+        let _connection = self.send(&Request::PowerOff)?;
+        let vmm = &mut self.processes[0].0;
+        let handle =
+            rustix::process::pidfd_open(rustix::process::Pid::from_child(vmm), rustix::process::PidfdFlags::empty())?;
+        poll(&mut [PollFd::new(&handle, PollFlags::IN)], Some(&ANSWER_TIME.try_into()?))?;
+        match vmm.try_wait()? {
+            Some(status) if status.success() => Ok(()),
+            _ => Err(self.explain(anyhow!("the guest did not power off"))),
+        }
+    }
+
+    /// Ends the machine, and adds to `error` what its log says.
+    pub fn explain(&mut self, error: anyhow::Error) -> anyhow::Error {
+        // A process that is on its way out gets a moment to say why.
+        thread::sleep(Duration::from_millis(200));
+        let statuses: Vec<_> = self.processes.iter_mut().filter_map(|process| process.0.try_wait().ok()?).collect();
+        self.processes.iter_mut().for_each(|process| drop(process.end()));
+        self.log_reader.take().map(JoinHandle::join);
+        let killed = statuses.iter().find(|status| status.code().is_none());
+        let cause = killed.map(|status| format!(" (the machine's process ended by {status})")).unwrap_or_default();
+        let log = lock(&self.log).text();
+        let log = if log.is_empty() { log } else { format!("\nThe end of its boot log:\n{log}") };
+        advise(
+            format!("{error:#}{cause}{log}"),
+            "`vmrun doctor` checks this machine; a guest may also need more `--memory`",
+        )
+    }
+}
+
+impl Runner for Machine {
+    fn run(&self, command: Command, stdin: &mut (dyn Read + Send), stdout: &mut dyn Write) -> io::Result<()> {
+        let connection = self.send(&Request::Run(command))?;
+        connection.set_read_timeout(Some(SCRIPT_SILENCE))?;
+        thread::scope(|scope| {
+            let feeder = scope.spawn(|| feed(stdin, &connection));
+            let result = collect(&connection, stdout);
+            let _ = connection.shutdown(Shutdown::Both);
+            // Input that could not be read is the cause of whatever the command made of it.
+            feeder.join().unwrap_or(Ok(())).and(result)
+        })
+    }
+}
+
+/// Fails only if `input` does. A command need not read all that it is given.
+fn feed(input: &mut dyn Read, connection: &UnixStream) -> io::Result<()> {
+    loop {
+        let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+        let read = input.take(CHUNK_BYTES as u64).read_to_end(&mut chunk);
+        if !matches!(read, Ok(1..)) {
+            let _ = frame::write(connection, &Input::End);
+            return read.map(drop);
+        }
+        if frame::write(connection, &Input::Data(chunk)).is_err() {
+            return Ok(());
+        }
+    }
+}
+
+fn collect(connection: &UnixStream, stdout: &mut dyn Write) -> io::Result<()> {
+    let mut reader = BufReader::new(connection);
+    let mut errors = Tail::default();
+    loop {
+        match frame::read(&mut reader).map_err(silence)? {
+            Output::Data(Stream::Stdout, bytes) => stdout.write_all(&bytes)?,
+            Output::Data(Stream::Stderr, bytes) => errors.write_all(&bytes)?,
+            Output::Taken => {}
+            Output::Exit(Exit::Code(0)) => return Ok(()),
+            Output::Exit(exit) => {
+                return Err(io::Error::other(format!(
+                    "a step in the guest ended with status {}:\n{}",
+                    exit.status(),
+                    errors.text()
+                )));
+            }
+        }
+    }
+}
+
+/// Puts a failure to hear from the guest into plain words.
+pub(crate) fn silence(error: io::Error) -> io::Error {
+    use io::ErrorKind::*;
+    match error.kind() {
+        WouldBlock | TimedOut => io::Error::other("the guest does not answer"),
+        UnexpectedEof | BrokenPipe | ConnectionReset => io::Error::other("the machine stopped"),
+        _ => error,
+    }
+}
+
+fn write_initramfs(path: &Path, parts: &[PathBuf]) -> io::Result<()> {
+    let mut file = File::create(path)?;
+    parts.iter().try_for_each(|part| io::copy(&mut File::open(part)?, &mut file).map(drop))?;
+    file.write_all(&vmrun_kernels::initramfs::of_init(INIT)?)
+}
+
+fn start_processes(
+    emulator: Option<PathBuf>,
+    spec: &Spec,
+    vsock: [OwnedFd; 3],
+    log: io::PipeWriter,
+) -> Result<Vec<Owned>> {
+    let vsock = vsock.each_ref().map(AsFd::as_fd);
+    let start = |role: Role, descriptors: &[_]| {
+        role.start(descriptors, Some(&log)).map(|(child, orders)| (Owned(child), orders))
+    };
+    let Some(folder) = emulator else {
+        let (vmm, orders) = start(Role::Vmm, &vsock)?;
+        frame::write(orders, spec)?;
+        return Ok(vec![vmm]);
+    };
+    let (front, back) = UnixStream::pair()?;
+    let (devices, _) = start(Role::Devices, &[&vsock[..], &[back.as_fd()]].concat())?;
+    let (qemu, orders) = start(Role::Emulator, &[front.as_fd()])?;
+    frame::write(orders, &(folder, spec))?;
+    Ok(vec![qemu, devices])
+}
+
+fn keep_tail(mut source: io::PipeReader, log: Arc<Mutex<Tail>>) -> JoinHandle<()> {
+    thread::spawn(move || {
+        let mut buffer = [0; 4096];
+        while let Ok(length @ 1..) = source.read(&mut buffer) {
+            let _ = lock(&log).write(&buffer[..length]);
+        }
+    })
+}
+
+fn wait_until_ready(listener: &OwnedFd) -> Result<()> {
+    set_socket_timeout(listener, Timeout::Recv, Some(ANSWER_TIME))?;
+    let (connection, _) = handoff::accept(listener).map_err(silence)?;
+    connection.set_read_timeout(Some(ANSWER_TIME))?;
+    let Ready { version } = frame::read(connection).map_err(silence)?;
+    if version != VERSION {
+        bail!("its init speaks version {version} of the protocol, and not {VERSION}");
+    }
+    Ok(())
+}

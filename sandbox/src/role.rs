@@ -1,0 +1,185 @@
+//! This program started again as one of a sandbox's processes.
+//!
+//! A new process gets no terminal, no environment and no descriptor but its standard ones. Its standard input is a
+//! [`handoff`] channel, over which come a socket for its orders and then the descriptors that its role needs.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
+
+use anyhow::{Context, Result, bail};
+use rustix::process::{self, DumpableBehavior, Resource, Rlimit, Signal};
+use vmrun_protocol::{NETWORK_PORT, READY_PORT, frame};
+use vmrun_vmm::{Access, Spec, Stop, VsockChannels, emulated, handoff, kvm};
+
+use crate::confine::{self, Profile};
+use crate::{Advice, doctor, supervisor};
+
+/// The first argument of such a process. The second is its role.
+const MARKER: &str = "--role";
+
+#[derive(Clone, Copy)]
+pub(crate) enum Role {
+    Supervisor,
+    /// The whole machine, on KVM.
+    Vmm,
+    /// Our devices, for the emulator.
+    Devices,
+    Emulator,
+    Gateway,
+    /// Tries a confinement profile, for `vmrun doctor`.
+    Probe,
+}
+
+impl Role {
+    const ALL: [Self; 6] = [Self::Supervisor, Self::Vmm, Self::Devices, Self::Emulator, Self::Gateway, Self::Probe];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Supervisor => "supervisor",
+            Self::Vmm => "vmm",
+            Self::Devices => "devices",
+            Self::Emulator => "emulator",
+            Self::Gateway => "gateway",
+            Self::Probe => "probe",
+        }
+    }
+
+    /// Starts the process, and gives the socket for its orders. All but the supervisor die with the calling thread.
+    pub fn start(self, descriptors: &[BorrowedFd<'_>], log: Option<&io::PipeWriter>) -> Result<(Child, UnixStream)> {
+        let (ours, theirs) = handoff::channel()?;
+        let orders = handoff::connect(&ours, 0)?;
+        descriptors.iter().try_for_each(|descriptor| handoff::send(&ours, descriptor, 0))?;
+        let output = || log.map_or(Ok(Stdio::null()), |log| log.try_clone().map(Stdio::from));
+        // This path is still the running program after an upgrade has replaced its file.
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("vmrun").args([MARKER, self.name()]).current_dir("/").env_clear();
+        command.stdin(theirs).stdout(output()?).stderr(output()?);
+        if let Self::Supervisor = self {
+            command.envs(
+                std::env::vars_os().filter(|(name, _)| supervisor::INHERITED_VARIABLES.iter().any(|kept| name == kept)),
+            );
+        }
+        Ok((command.spawn().with_context(|| format!("cannot start the {}", self.name()))?, orders))
+    }
+}
+
+/// A process that is killed when this is dropped.
+pub(crate) struct Owned(pub Child);
+
+impl Owned {
+    pub fn end(&mut self) -> io::Result<ExitStatus> {
+        self.0.kill()?;
+        self.0.wait()
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        let _ = self.end();
+    }
+}
+
+/// If this process was started for a role, plays it and gives the exit code. Call it first in `main`.
+pub fn play() -> Option<ExitCode> {
+    let mut arguments = std::env::args_os().skip(1);
+    let name = arguments.next().filter(|first| first == MARKER).and(arguments.next())?;
+    let role = Role::ALL.into_iter().find(|role| name == role.name())?;
+    Some(match run(role) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let Advice { message, hint } = Advice::of(&error);
+            eprintln!("{}: {message}\n{hint}", role.name());
+            ExitCode::FAILURE
+        }
+    })
+}
+
+fn run(role: Role) -> Result<()> {
+    close_inherited_descriptors();
+    process::setsid()?;
+    rustix::thread::set_name(&std::ffi::CString::new(format!("vmrun-{}", role.name()))?)?;
+    // Every connection of the guest's takes descriptors.
+    let most = process::getrlimit(Resource::Nofile).maximum;
+    process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    if let Role::Supervisor | Role::Gateway = role {
+        // These hold secrets, which must reach neither a core file nor a debugger.
+        process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    }
+    if !matches!(role, Role::Supervisor) {
+        let parent = process::getppid();
+        process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        let starter = rustix::net::sockopt::socket_peercred(io::stdin())?.pid;
+        if parent != Some(starter) || process::getppid() != parent {
+            bail!("the process that started this one is gone");
+        }
+    }
+    let orders: UnixStream = receive()?.into();
+    match role {
+        Role::Supervisor => supervisor::run(orders, receive()?.into()),
+        Role::Vmm => vmm(&frame::read(orders)?),
+        Role::Devices => {
+            let (devices, emulator) = (emulated::Devices::new(vsock_channels()?)?, receive()?);
+            confine::apply(&Profile::Vmm)?;
+            Ok(devices.serve(emulator.into())?)
+        }
+        Role::Emulator => emulator(frame::read(orders)?),
+        Role::Gateway => gateway(orders),
+        Role::Probe => doctor::probe(&orders),
+    }
+}
+
+fn receive() -> Result<OwnedFd> {
+    Ok(handoff::accept(io::stdin().as_fd()).context("this is not meant to be run by hand")?.0.into())
+}
+
+fn vsock_channels() -> Result<VsockChannels> {
+    Ok(VsockChannels { dialer: receive()?, listeners: vec![(READY_PORT, receive()?), (NETWORK_PORT, receive()?)] })
+}
+
+fn vmm(spec: &Spec) -> Result<()> {
+    let machine = kvm::Machine::new(spec, vsock_channels()?, Box::new(io::stdout()))?;
+    confine::apply(&Profile::Vmm)?;
+    match machine.run()? {
+        Stop::PowerOff => Ok(()),
+        Stop::Reset => bail!("the guest's kernel panicked or rebooted"),
+    }
+}
+
+fn emulator((program_folder, spec): (PathBuf, Spec)) -> Result<()> {
+    let devices = receive()?;
+    rustix::io::fcntl_setfd(&devices, rustix::io::FdFlags::empty())?;
+    let mut command = emulated::command(&program_folder, &spec, devices.as_raw_fd());
+    rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
+    let paths = |read_only| {
+        spec.disks
+            .iter()
+            .filter(move |disk| (disk.access == Access::ReadOnly) == read_only)
+            .map(|disk| disk.path.clone())
+    };
+    let readable = paths(true).chain([spec.kernel.clone(), spec.initramfs.clone(), "/dev/urandom".into()]).collect();
+    confine::apply(&Profile::Emulator { program_folder, readable, writable: paths(false).collect() })?;
+    Err(command.exec()).context("cannot run QEMU")
+}
+
+fn gateway(orders: UnixStream) -> Result<()> {
+    let (gateway, connections) = (vmrun_gateway::process::Process::new()?, receive()?);
+    confine::apply(&Profile::Gateway)?;
+    let accept = move || loop {
+        match handoff::accept(&connections) {
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => {}
+            other => return other.map(|(stream, _)| stream),
+        }
+    };
+    Ok(gateway.run(orders, accept)?)
+}
+
+/// The user's shell may have left descriptors open, and each would be a way out of confinement.
+#[allow(unsafe_code)]
+fn close_inherited_descriptors() {
+    // SAFETY: this runs before the process has opened anything, so nothing owns a descriptor above 2.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+}

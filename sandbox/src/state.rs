@@ -1,0 +1,302 @@
+//! Sandboxes on disk. Each is a folder under `sandboxes/` in the data folder:
+//!
+//! | Name | Holds |
+//! |---|---|
+//! | `sandbox.json` | the [`Record`], in a numbered format |
+//! | `disk` | the writable ext4 disk, which the host never interprets |
+//! | `kernel`, `modules`, `base`, `agent`, `project` | its own links to what it boots from, so the cache can go |
+//! | `repository` | the private git repository |
+//!
+//! Whoever runs or changes a sandbox holds a lock on its folder.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use vmrun_gateway::policy::Download;
+use vmrun_workspace::Workspace;
+
+use crate::settings::Settings;
+use crate::{Folders, advise};
+
+const FORMAT: u32 = 1;
+const RECORD: &str = "sandbox.json";
+
+/// Safe as a folder's name, as part of a branch's, and as a host name.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Name(String);
+
+impl FromStr for Name {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_valid = text.len() <= 48
+            && text.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+        is_valid
+            .then(|| Self(text.into()))
+            .ok_or("a name is 1 to 48 letters, digits, `-` and `_`, and starts with a letter or digit")
+    }
+}
+
+impl std::fmt::Display for Name {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.pad(&self.0)
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Record {
+    format: u32,
+    /// Seconds since 1970.
+    pub created: u64,
+    pub agent: Option<String>,
+    /// The flags that it was started with, which a later start keeps.
+    pub(crate) flags: Settings,
+    /// Topmost first.
+    pub(crate) layers: Vec<String>,
+    /// Where the apt of its base downloads from.
+    pub(crate) apt: Vec<Download>,
+    /// The branch that work returns to.
+    pub branch: String,
+    /// Whether the disk may hold work of the project's that the user's repository does not.
+    pub unreturned: bool,
+    pub workspace: vmrun_workspace::State,
+}
+
+impl Record {
+    pub(crate) fn new(name: &Name, agent: Option<String>, flags: Settings, workspace: vmrun_workspace::State) -> Self {
+        let (created, branch) = (crate::since_epoch().as_secs(), format!("vmrun/{name}"));
+        Self {
+            format: FORMAT,
+            created,
+            agent,
+            flags,
+            layers: Vec::new(),
+            apt: Vec::new(),
+            branch,
+            unreturned: false,
+            workspace,
+        }
+    }
+
+    /// Gives `None` for a sandbox that never got as far as running anything.
+    fn read(folder: &Path) -> Result<Option<Self>> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u32,
+        }
+        let path = folder.join(RECORD);
+        let unreadable = || format!("cannot read {}", path.display());
+        let bytes = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            other => other.with_context(unreadable)?,
+        };
+        match serde_json::from_slice::<Versioned>(&bytes).with_context(unreadable)?.format {
+            FORMAT => serde_json::from_slice(&bytes).with_context(unreadable),
+            newer => Err(advise(format!("{} has format {newer}, from a newer vmrun", path.display()), "upgrade vmrun")),
+        }
+    }
+}
+
+/// A sandbox's folder, locked.
+pub struct Sandbox {
+    pub name: Name,
+    folder: PathBuf,
+    pub(crate) lock: File,
+}
+
+pub struct Listed {
+    pub name: Name,
+    pub running: bool,
+    pub record: Result<Record>,
+}
+
+impl Sandbox {
+    /// Locks the folder of that name, and makes it if there is none.
+    pub(crate) fn claim(folders: &Folders, name: Name) -> Result<Self> {
+        let folder = folder_of(folders, &name);
+        let lock = loop {
+            let made =
+                fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder).and_then(|()| File::open(&folder));
+            let lock = made.with_context(|| format!("cannot create {}", folder.display()))?;
+            match lock.try_lock() {
+                Err(TryLockError::WouldBlock) => {
+                    return Err(advise(
+                        format!("the sandbox {name} is running"),
+                        "wait for it to end, or use another name",
+                    ));
+                }
+                other => other.with_context(|| format!("cannot lock {}", folder.display()))?,
+            }
+            // The last holder may have removed the folder between our opening it and our locking it.
+            if lock.metadata()?.nlink() > 0 {
+                break lock;
+            }
+        };
+        Ok(Self { name, folder, lock })
+    }
+
+    /// Locks a sandbox that must exist.
+    pub fn open(folders: &Folders, name: Name) -> Result<Self> {
+        if !folder_of(folders, &name).exists() {
+            return Err(advise(format!("no sandbox is named {name}"), "`vmrun ls` lists them"));
+        }
+        Self::claim(folders, name)
+    }
+
+    /// A new sandbox, named after `kind`.
+    pub(crate) fn claim_new(folders: &Folders, kind: &str) -> Result<Self> {
+        loop {
+            let [a, b, c] = crate::random()?;
+            let name = Name(format!("{kind}-{a:02x}{b:02x}{c:02x}"));
+            if !folder_of(folders, &name).exists() {
+                return Self::claim(folders, name);
+            }
+        }
+    }
+
+    /// For the supervisor, which is handed the lock.
+    pub(crate) fn adopt(folders: &Folders, name: Name, lock: File) -> Self {
+        Self { folder: folder_of(folders, &name), name, lock }
+    }
+
+    pub fn list(folders: &Folders) -> Result<Vec<Listed>> {
+        let entries = match fs::read_dir(folders.data.join("sandboxes")) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            other => other.context("cannot list the sandboxes")?,
+        };
+        let listed = entries.filter_map(|entry| {
+            let folder = entry.ok()?.path();
+            let name = folder.file_name()?.to_str()?.parse().ok()?;
+            let running = matches!(File::open(&folder).ok()?.try_lock_shared(), Err(TryLockError::WouldBlock));
+            Some(Listed { name, running, record: Record::read(&folder).transpose()? })
+        });
+        let mut listed: Vec<_> = listed.collect();
+        listed.sort_by_key(|sandbox| (sandbox.record.as_ref().map(|record| record.created).ok(), sandbox.name.clone()));
+        Ok(listed)
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.folder.join(name)
+    }
+
+    pub(crate) fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn record(&self) -> Result<Option<Record>> {
+        Record::read(&self.folder)
+    }
+
+    pub fn workspace(&self, record: &Record) -> Result<Workspace> {
+        Ok(Workspace::open(record.workspace.clone(), &self.path("repository"))?)
+    }
+
+    pub fn write(&self, record: &Record) -> Result<()> {
+        let write = || -> Result<()> {
+            let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
+            file.write_all(&serde_json::to_vec(record)?)?;
+            file.as_file().sync_all()?;
+            Ok(file.persist(self.path(RECORD)).map(drop)?)
+        };
+        write().with_context(|| format!("cannot write {}", self.path(RECORD).display()))
+    }
+
+    /// Empties the folder of a sandbox whose first start was cut short.
+    pub(crate) fn clear(&self) -> io::Result<()> {
+        fs::read_dir(&self.folder)?.try_for_each(|entry| {
+            let entry = entry?;
+            if entry.file_type()?.is_dir() { fs::remove_dir_all(entry.path()) } else { fs::remove_file(entry.path()) }
+        })
+    }
+
+    /// Gives the sandbox its own link to a blob of the cache. Across file systems, all sandboxes share one copy.
+    pub(crate) fn pin(&self, name: &str, blob: &Path) -> Result<()> {
+        let through_copy = |_| -> io::Result<()> {
+            let copies = self.copies();
+            let copy = copies.join(blob.file_name().unwrap_or_default());
+            fs::hard_link(&copy, self.path(name)).or_else(|_| {
+                fs::create_dir_all(&copies)?;
+                fs::copy(blob, self.path(name))?;
+                File::open(self.path(name))?.sync_all()?;
+                let _ = fs::hard_link(self.path(name), copy);
+                Ok(())
+            })
+        };
+        fs::hard_link(blob, self.path(name))
+            .or_else(through_copy)
+            .with_context(|| format!("cannot keep {}", blob.display()))
+    }
+
+    fn copies(&self) -> PathBuf {
+        self.folder.with_file_name(".copies")
+    }
+
+    pub fn remove(self) -> Result<()> {
+        // The record goes first, so that a removal that is cut short leaves nothing that looks like a sandbox.
+        let _ = fs::remove_file(self.path(RECORD));
+        fs::remove_dir_all(&self.folder).with_context(|| format!("cannot remove {}", self.folder.display()))
+    }
+
+    /// Removes what killed starts left behind, and copies of blobs that neither the cache nor a sandbox has.
+    pub(crate) fn sweep(folders: &Folders) {
+        let sandboxes = folders.data.join("sandboxes");
+        for entry in fs::read_dir(&sandboxes).into_iter().flatten().flatten() {
+            let is_old = entry
+                .metadata()
+                .and_then(|found| found.modified())
+                .is_ok_and(|time| time.elapsed().is_ok_and(|age| age.as_secs() > 60));
+            if is_old
+                && !entry.path().join(RECORD).exists()
+                && let Some(name) = entry.file_name().to_str().and_then(|name| name.parse().ok())
+                && let Ok(sandbox) = Self::claim(folders, name)
+                && matches!(sandbox.record(), Ok(None))
+            {
+                let _ = sandbox.remove();
+            }
+        }
+        for copy in fs::read_dir(sandboxes.join(".copies")).into_iter().flatten().flatten() {
+            if copy.metadata().is_ok_and(|found| found.nlink() == 1)
+                && !folders.cache.join("blobs").join(copy.file_name()).exists()
+            {
+                let _ = fs::remove_file(copy.path());
+            }
+        }
+    }
+}
+
+fn folder_of(folders: &Folders, name: &Name) -> PathBuf {
+    folders.data.join("sandboxes").join(&name.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn h5_a_name_is_never_a_path() {
+        assert!("api_2-b".parse::<Name>().is_ok());
+        for name in ["", "..", "a/b", "-a", ".a", "a b", "a\n", &"a".repeat(49)] {
+            assert!(name.parse::<Name>().is_err(), "{name:?}");
+        }
+    }
+
+    #[test]
+    fn one_holder_at_a_time_and_a_newer_format_is_left_alone() {
+        let home = tempfile::tempdir().unwrap();
+        let path = || home.path().to_owned();
+        let folders = Folders { home: path(), config_home: path(), cache: path(), data: path() };
+        let claim = || Sandbox::claim(&folders, "api".parse().unwrap());
+        let first = claim().unwrap();
+        assert_eq!(claim().err().unwrap().to_string(), "the sandbox api is running");
+        assert!(first.record().unwrap().is_none());
+        fs::write(first.path(RECORD), r#"{"format": 99}"#).unwrap();
+        drop(first);
+        assert!(claim().unwrap().record().unwrap_err().to_string().ends_with("from a newer vmrun"));
+    }
+}
