@@ -1,0 +1,36 @@
+//! Boots a guest on KVM with the real, confined VMM and the real init, and runs one command in it. It needs no
+//! layers, so that it fits into the small and slow machine of `scripts/intel-smoke`.
+//!
+//! Usage: `smoke KERNEL INITRAMFS DISK COMMAND...`
+
+use std::io;
+use std::process::ExitCode;
+
+use vmrun_protocol::User;
+use vmrun_protocol::process::{Command, Runner, View};
+use vmrun_sandbox::machine::{Boot, Hardware, Machine};
+use vmrun_vmm::{Access, Disk};
+
+fn main() -> ExitCode {
+    if let Some(code) = vmrun_sandbox::role::play() {
+        return code;
+    }
+    let arguments: Vec<_> = std::env::args_os().skip(1).collect();
+    let [kernel, initramfs, disk, command @ ..] = &arguments[..] else {
+        panic!("usage: smoke KERNEL INITRAMFS DISK COMMAND...")
+    };
+    let boot = Boot {
+        hardware: &Hardware { emulator: None, cpus: 2, memory_mib: 256 },
+        kernel: kernel.into(),
+        initramfs: vec![initramfs.into()],
+        disks: vec![Disk { serial: "sample".into(), path: disk.into(), access: Access::ReadOnly }],
+        network: None,
+        folder: &std::env::temp_dir(),
+    };
+    let mut machine = Machine::boot(boot).unwrap();
+    machine.start("smoke", &[], Vec::new()).unwrap();
+    let command = Command { arguments: command.to_vec(), ..Command::script("", [], User::Root, View::Sandbox) };
+    machine.run(command, &mut io::empty(), &mut io::stdout()).unwrap();
+    machine.power_off().unwrap();
+    ExitCode::SUCCESS
+}

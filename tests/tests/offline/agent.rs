@@ -1,0 +1,88 @@
+//! The real Claude Code, against a mock of its model.
+
+use std::sync::{Mutex, mpsc};
+
+use vmrun_tests::model::{self, FINAL_ANSWER};
+use vmrun_tests::terminal::Terminal;
+use vmrun_tests::user::User;
+use vmrun_tests::{eventually, processes};
+
+const KEY: &str = "sk-ant-api03-canary-5f1e9c7a2b";
+/// What the guest has instead. Finding it shows that a search looks in the right place.
+const PLACEHOLDER: &str = "the-key-is-outside-vmrun";
+
+#[test]
+fn claude_commits_to_a_new_branch_and_never_holds_the_key() {
+    let mut user = User::with_repository();
+    user.shell("git branch other; git tag v1; echo staged > staged.txt; git add staged.txt; echo draft > draft.txt");
+    let host_state = "git for-each-ref | grep -v refs/heads/vmrun/; sha256sum .git/index .git/HEAD .git/config *";
+    let before = user.shell(host_state);
+
+    let ((paused, agent_waits), (go_on, may_go_on)) = (mpsc::channel(), mpsc::channel::<()>());
+    let may_go_on = Mutex::new(may_go_on);
+    let command = "echo second >> notes.txt && git commit -qm 'Add a line' notes.txt && \
+                   sudo sh -c 'cat /proc/[0-9]*/environ' | tr '\\0' '\\n' | sort -u | tee ~/environments | grep ANTHROPIC";
+    let mock = model::start(command, move || drop((paused.send(()), may_go_on.lock().unwrap().recv())));
+    user.route(model::HOST, &mock);
+    user.set("ANTHROPIC_API_KEY", KEY);
+    let mut vmrun = user.spawn(&["claude", "--name", "fix", "-p", "add a line"]);
+    drop(vmrun.child.stdin.take());
+
+    eventually("the tool's result", || {
+        assert!(vmrun.child.try_wait().unwrap().is_none(), "{:#?}", vmrun.finish());
+        agent_waits.try_recv().ok()
+    });
+    let machine =
+        processes::descendants(vmrun.child.id()).into_iter().find(|process| process.runs_the_guest()).unwrap();
+    assert_eq!(machine.memory_holds([KEY, PLACEHOLDER]), [false, true]);
+    drop(go_on);
+    let ran = vmrun.finish();
+    assert_eq!(ran.ok(), FINAL_ANSWER);
+    ran.says(0, "2 commits on the branch vmrun/fix");
+
+    assert_eq!(
+        user.shell("git log -1 --format='%s by %an' vmrun/fix~; git show vmrun/fix~:notes.txt"),
+        "Add a line by Test\nfirst\nsecond"
+    );
+    assert_eq!(user.shell(host_state), before);
+
+    let requests = mock.requests();
+    assert!(requests.iter().all(|request| request.header("x-api-key") == Some(KEY)));
+    let result = requests
+        .iter()
+        .map(|request| String::from_utf8_lossy(&request.body))
+        .find(|body| body.contains("tool_use_id"))
+        .unwrap();
+    assert!(result.contains(PLACEHOLDER) && !result.contains(KEY));
+    let sandbox = user.sandboxes().remove(0);
+    assert_eq!(processes::file_holds(&sandbox.join("disk"), [KEY, PLACEHOLDER]), [false, true]);
+    assert_eq!(processes::file_holds(&sandbox.join("sandbox.json"), [KEY, "vmrun/fix"]), [false, true]);
+}
+
+#[test]
+fn claude_opens_at_its_prompt_in_bypass_mode_with_no_dialog() {
+    let mut user = User::with_folder();
+    let mock = model::start("touch made-by-the-agent", || ());
+    user.route(model::HOST, &mock);
+    user.set("ANTHROPIC_API_KEY", KEY);
+    let mut terminal = Terminal::open(&user, 40, 120, &["claude"]);
+    terminal.wait_for("bypass permissions on");
+    terminal.press("do the thing");
+    terminal.wait_for("do the thing");
+    terminal.press("\r");
+    terminal.wait_for(FINAL_ANSWER);
+    terminal.press("/exit");
+    terminal.wait_for("/exit");
+    terminal.press("\r");
+    assert_eq!(terminal.exit_code(), Some(0));
+    terminal.wait_for("1 file changed");
+}
+
+#[test]
+fn without_a_key_it_says_how_to_give_one_before_any_download() {
+    let mut user = User::with_folder();
+    let cache = user.home.path().join("cache");
+    user.set("XDG_CACHE_HOME", cache.to_str().unwrap());
+    user.vmrun(&["claude"]).says(125, "hint: set ANTHROPIC_API_KEY");
+    assert!(!cache.exists() && user.sandboxes().is_empty());
+}

@@ -1,0 +1,39 @@
+//! Keeping, resuming and removing sandboxes, and what happens when one of their processes dies.
+
+use rustix::process::Signal;
+use vmrun_tests::user::User;
+use vmrun_tests::{eventually, processes};
+
+#[test]
+fn work_comes_back_when_the_terminal_is_killed() {
+    let user = User::with_repository();
+    let mut vmrun =
+        user.spawn(&["run", "--", "sh", "-c", "trap '' HUP; echo late > notes.txt; echo ready; sleep 1000"]);
+    assert_eq!(vmrun.line(), "ready");
+    let started = processes::descendants(vmrun.child.id());
+    processes::signal(vmrun.child.id(), Signal::KILL);
+    eventually("all processes to end", || started.iter().all(processes::Process::is_gone).then_some(()));
+    assert_eq!(user.shell("git show $(git branch --list 'vmrun/*'):notes.txt"), "late");
+    assert!(user.sandboxes().is_empty());
+}
+
+#[test]
+fn a_killed_machine_is_kept_and_gives_its_work_back_when_resumed() {
+    let user = User::with_repository();
+    let script = "echo synced > notes.txt; echo kept > ~/file; sync; echo ready; sleep 1000";
+    let mut vmrun = user.spawn(&["run", "--name", "crash", "-e", "FLAG=saved", "--", "sh", "-c", script]);
+    assert_eq!(vmrun.line(), "ready");
+    assert!(user.vmrun(&["ls"]).ok().contains("crash  running"));
+    user.vmrun(&["run", "--name", "crash", "--", "true"]).says(125, "the sandbox crash is running");
+
+    let started = processes::descendants(vmrun.child.id());
+    processes::signal(started.iter().find(|process| process.runs_the_guest()).unwrap().id, Signal::KILL);
+    vmrun.finish().says(125, "open it with `vmrun shell --name crash`");
+    eventually("all processes to end", || started.iter().all(processes::Process::is_gone).then_some(()));
+    user.vmrun(&["rm", "crash"]).says(125, "holds work that has not come back");
+
+    assert_eq!(user.inside(&["--name", "crash"], "cat ~/file; echo $FLAG").ok(), "kept\nsaved");
+    assert_eq!(user.shell("git show vmrun/crash:notes.txt"), "synced");
+    user.vmrun(&["rm", "crash"]).ok();
+    assert_eq!(user.vmrun(&["ls", "--json"]).ok(), "[]");
+}

@@ -1,0 +1,8 @@
+//! Tests that run where there is no network but loopback, once on each engine.
+
+mod agent;
+mod command;
+mod isolation;
+mod life;
+mod machine;
+mod project;
