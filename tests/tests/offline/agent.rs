@@ -22,7 +22,9 @@ fn claude_commits_to_a_new_branch_and_never_holds_the_key() {
     let may_go_on = Mutex::new(may_go_on);
     let command = "echo second >> notes.txt && git commit -qm 'Add a line' notes.txt && \
                    sudo sh -c 'cat /proc/[0-9]*/environ' | tr '\\0' '\\n' | sort -u | tee ~/environments | grep ANTHROPIC";
-    let mock = model::start(command, move || drop((paused.send(()), may_go_on.lock().unwrap().recv())));
+    let mock = model::start(command, move || {
+        let _ = (paused.send(()), may_go_on.lock().unwrap().recv());
+    });
     user.route(model::HOST, &mock);
     user.set("ANTHROPIC_API_KEY", KEY);
     let mut vmrun = user.spawn(&["claude", "--name", "fix", "-p", "add a line"]);
