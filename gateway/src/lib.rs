@@ -33,6 +33,8 @@ pub use crate::secret::Secret;
 
 /// Streams beyond this many are closed at once.
 const MAX_STREAMS: usize = 1024;
+/// Requests on all streams together. With HTTP/2, each stream carries many.
+const MAX_REQUESTS: usize = 1024;
 /// Model requests are read whole to be checked. This many may be in memory at a time.
 const MAX_HELD_BODIES: usize = 8;
 
@@ -75,6 +77,7 @@ struct Gateway {
     authority: authority::Authority,
     upstream: upstream::Upstream,
     streams: Semaphore,
+    requests: Arc<Semaphore>,
     held_bodies: Arc<Semaphore>,
     report: Box<dyn Fn(Event) + Send + Sync>,
 }
@@ -91,6 +94,7 @@ impl Gateway {
             policy,
             authority: authority::Authority::new()?,
             streams: Semaphore::new(MAX_STREAMS),
+            requests: Arc::new(Semaphore::new(MAX_REQUESTS)),
             held_bodies: Arc::new(Semaphore::new(MAX_HELD_BODIES)),
             report: Box::new(report),
         }))

@@ -1,6 +1,6 @@
 //! One HTTP request: judged, written out anew for the server, and its reply streamed back.
 
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body as _, Incoming};
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::http::request::Parts;
@@ -17,6 +17,9 @@ use crate::{Body, BoxError, Gateway, Outcome, Refusal, Rule, Target, mask, model
 /// The most that a download's URL, and its headers, may carry out. Signed links to storage reach about 2,000 bytes.
 const MAX_DOWNLOAD_URL_BYTES: usize = 4096;
 const MAX_DOWNLOAD_HEADER_BYTES: usize = 2048;
+
+/// The body of a read-only POST. A git fetch lists the objects that it wants and has, at 50 bytes each.
+const MAX_QUERY_BODY_BYTES: usize = 16 << 20;
 
 /// All that a download needs. Credentials, cookies and headers that override the method are not among them.
 const DOWNLOAD_HEADERS: [&str; 17] = [
@@ -75,6 +78,22 @@ impl Gateway {
         tls: bool,
         request: Request<Incoming>,
     ) -> Result<Response<Body>, BoxError> {
+        let permit = self.requests.clone().try_acquire_owned().map_err(|_| "the sandbox has too many requests open")?;
+        let reply = self.exchange(target, tls, request).await?;
+        // A request counts until the last byte of its reply.
+        let holding_permit = move |error| {
+            let _held = &permit;
+            error
+        };
+        Ok(reply.map(|body| body.map_err(holding_permit).boxed_unsync()))
+    }
+
+    async fn exchange(
+        &self,
+        target: &Target,
+        tls: bool,
+        request: Request<Incoming>,
+    ) -> Result<Response<Body>, BoxError> {
         let (mut head, body) = request.into_parts();
         check_names(&head, target, tls)?;
         let grant = self.policy.judge(target, tls, head.method.as_str(), head.uri.path())?;
@@ -94,7 +113,7 @@ impl Gateway {
             }
             Grant::Download => {
                 restrict_to_download(&mut head, target, body.is_end_stream())?;
-                streamed(body)
+                Limited::new(body, MAX_QUERY_BODY_BYTES).boxed_unsync()
             }
             Grant::Model(model) => {
                 let permit = self.held_bodies.clone().acquire_owned().await?;
@@ -179,6 +198,8 @@ fn restrict_to_download(head: &mut Parts, target: &Target, has_no_body: bool) ->
     let header_bytes: usize = head.headers.values().map(|value| value.len() + 1).sum();
     let reason = if head.method != Method::POST && !has_no_body {
         "a download has no request body"
+    } else if head.method == Method::POST && !is_plain_query(head) {
+        "it only looks like a git fetch or an audit"
     } else if url_bytes > MAX_DOWNLOAD_URL_BYTES || header_bytes > MAX_DOWNLOAD_HEADER_BYTES {
         "its URL or its headers are too long for a download"
     } else {
@@ -186,6 +207,16 @@ fn restrict_to_download(head: &mut Parts, target: &Target, has_no_body: bool) ->
     };
     let host = Rule::for_host(target.host.clone(), target.port);
     Err(Refusal::new(reason).unless(narrowest(host, head.method.as_str(), head.uri.path())))
+}
+
+/// A forge's API takes file names in its paths and tokens in its queries, so a path's end alone proves nothing.
+fn is_plain_query(head: &Parts) -> bool {
+    let path = head.uri.path();
+    let content_types: Vec<_> = head.headers.get_all(header::CONTENT_TYPE).iter().collect();
+    let is_git = content_types == ["application/x-git-upload-pack-request"]
+        && !path.contains('%')
+        && !path.trim_start_matches('/').starts_with("api/");
+    head.uri.query().is_none() && (is_git || !path.ends_with("/git-upload-pack"))
 }
 
 fn remove_hop_headers(headers: &mut HeaderMap) {

@@ -373,3 +373,30 @@ async fn a_websocket_to_an_allowed_host_carries_bytes_both_ways() {
     stream.write_u32(0xdead_beef).await.unwrap();
     assert_eq!(stream.read_u32().await.unwrap(), 0xdead_beef);
 }
+
+#[tokio::test]
+async fn n8_an_api_call_cannot_pass_for_a_git_fetch() {
+    let fixture = Setup::default().start();
+    let git = "content-type: application/x-git-upload-pack-request\r\n";
+    for (line, headers) in [
+        ("POST /api/v4/projects/1/repository/files/git-upload-pack", git),
+        ("POST /a/b.git/git-upload-pack?private_token=theirs", git),
+        ("POST /a/b.git/git-upload-pack", "content-type: application/json\r\n"),
+    ] {
+        assert!(fixture.ask("gitlab.com", line, headers, "0000").await.starts_with("HTTP/1.1 403"), "{line}");
+    }
+    fixture.assert_no_egress();
+    fixture.ask("gitlab.com", "POST /a/b.git/git-upload-pack", git, "0000").await;
+    assert!(fixture.requests()[0].ends_with("\n\n0000"));
+}
+
+#[tokio::test]
+async fn n9_requests_past_the_cap_are_turned_away_until_others_end() {
+    let fixture = Setup::default().start();
+    let others = fixture.gateway.requests.try_acquire_many(crate::MAX_REQUESTS.try_into().unwrap()).unwrap();
+    assert!(fixture.ask("registry.test", "GET /", "", "").await.starts_with("HTTP/1.1 502"));
+    fixture.assert_no_egress();
+    drop(others);
+    assert!(fixture.ask("registry.test", "GET /", "", "").await.starts_with("HTTP/1.1 200"));
+    assert_eq!(fixture.gateway.requests.available_permits(), crate::MAX_REQUESTS);
+}

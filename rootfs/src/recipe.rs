@@ -74,7 +74,7 @@ pub fn blank_disk() -> Command {
     layer(BLANK_DISK, [])
 }
 
-/// Fetches one fixed package with `client`, which is `npm` or `pip`, and prints the registry's URL if it can tell.
+/// Fetches one fixed package with `client`, which is `npm` or `pip`, and prints the URLs of npm's registries.
 pub fn probe(client: &str) -> Command {
     Command::script(PROBE, [client.into()], User::Agent, View::Sandbox)
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use url::Url;
 
-/// Each is without its name and password, which stay on the host.
+/// Each is without its name, password and query, which stay on the host.
 #[derive(Debug, Default, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Mirrors {
     pub npm: Option<Url>,
@@ -64,7 +64,8 @@ fn setting(text: &str, key: &str) -> Option<String> {
 }
 
 fn without_login(text: String) -> Option<Url> {
-    let url = text.parse().ok().filter(|url: &Url| matches!(url.scheme(), "http" | "https"))?;
+    let mut url = text.parse().ok().filter(|url: &Url| matches!(url.scheme(), "http" | "https"))?;
+    url.set_query(None);
     crate::download::shown(&url).parse().ok()
 }
 
@@ -84,7 +85,8 @@ mod tests {
         let npmrc = "\u{feff}registry = \"https://npm.test/r/\" ; ours\r\n;registry=https://old.test\r\n@a:registry=https://a.test\r\n";
         fs::write(home.join(".npmrc"), npmrc).unwrap();
         fs::create_dir(home.join("etc")).unwrap();
-        fs::write(home.join("etc/pip.conf"), "[global]\nindex_url: https://me:canary@pip.test/simple\n").unwrap();
+        fs::write(home.join("etc/pip.conf"), "[global]\nindex_url: https://me:canary@pip.test/simple?token=canary\n")
+            .unwrap();
         assert_eq!(
             read(None).urls().map(Url::as_str).collect::<Vec<_>>(),
             ["https://npm.test/r/", "https://pip.test/simple"]

@@ -19,6 +19,9 @@ use crate::{Body, BoxError, Refusal, whole_body};
 /// Anthropic's own limit is 32 MB.
 const MAX_BODY_BYTES: usize = 40 << 20;
 
+/// A guest that stalls must not keep the few places for bodies for ever.
+const READ_TIME: std::time::Duration = std::time::Duration::from_secs(300);
+
 /// Every header that carries someone's identity, and those that could split an echo of ours past the mask.
 const DROPPED_HEADERS: [&str; 10] = [
     "api-key",
@@ -52,7 +55,7 @@ pub async fn prepare(
     web_search: bool,
     permit: OwnedSemaphorePermit,
 ) -> Result<Body, BoxError> {
-    let bytes = match Limited::new(body, MAX_BODY_BYTES).collect().await {
+    let bytes = match tokio::time::timeout(READ_TIME, Limited::new(body, MAX_BODY_BYTES).collect()).await? {
         Ok(collected) => decode(head, collected.to_bytes())?,
         Err(error) if error.is::<LengthLimitError>() => return Err(too_large().into()),
         Err(error) => return Err(error),
