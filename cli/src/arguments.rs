@@ -1,6 +1,7 @@
 //! The command line. Its comments are the help text.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
@@ -8,6 +9,7 @@ use vmrun_gateway::policy::Preset;
 use vmrun_gateway::{ConnectTo, Rule};
 use vmrun_sandbox::Engine;
 use vmrun_sandbox::settings::{Bytes, Settings};
+use vmrun_sandbox::shares::Mount;
 use vmrun_sandbox::state::Name;
 
 /// Give a coding agent a machine of its own.
@@ -49,6 +51,33 @@ pub enum Command {
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
     },
+    /// Show what a sandbox has changed
+    #[command(after_help = "Example:\n  vmrun diff --stat")]
+    Diff {
+        /// The sandbox [default: this project's only one]
+        name: Option<Name>,
+        /// Show only how much each file changed
+        #[arg(long)]
+        stat: bool,
+        /// List the files as JSON
+        #[arg(long, conflicts_with = "stat")]
+        json: bool,
+    },
+    /// Merge a sandbox's changes into your files; on a conflict, nothing changes
+    #[command(after_help = "Example:\n  vmrun apply -- .vscode/settings.json")]
+    Apply {
+        /// The sandbox [default: this project's only one]
+        name: Option<Name>,
+        /// Protected, hidden or ignored files to take as well
+        #[arg(last = true, value_name = "PATH")]
+        paths: Vec<PathBuf>,
+    },
+    /// Merge your newer work into a sandbox; on a conflict, nothing changes
+    #[command(after_help = "Example:\n  vmrun sync experiment")]
+    Sync {
+        /// The sandbox [default: this project's only one]
+        name: Option<Name>,
+    },
     /// List the sandboxes
     #[command(after_help = "Example:\n  vmrun ls --json")]
     Ls {
@@ -74,7 +103,7 @@ pub enum Command {
     },
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Options {
     /// Keep the sandbox under this name, or resume the one that has it
     #[arg(long)]
@@ -96,6 +125,22 @@ pub struct Options {
     #[arg(long, value_parser = engine(), help_heading = "Machine")]
     engine: Option<Engine>,
 
+    /// The new branch that work returns to [default: vmrun/NAME]
+    #[arg(long, value_name = "NAME", help_heading = "Files")]
+    pub branch: Option<String>,
+    /// Work in your own files, live, in place of a clone
+    #[arg(long, help_heading = "Files")]
+    share: bool,
+    /// Show another folder inside, read-only unless it ends in `:rw`
+    #[arg(long, value_name = "SRC[:DST][:rw]", value_parser = |text: &str| Mount::try_from(text.to_owned()), help_heading = "Files")]
+    mount: Vec<Mount>,
+    /// Keep out paths that were never committed
+    #[arg(long, value_name = "GLOB", help_heading = "Files")]
+    hide: Vec<String>,
+    /// Add a path that is ignored, or has a secret name
+    #[arg(long, value_name = "PATH", help_heading = "Files")]
+    include: Vec<PathBuf>,
+
     /// What the sandbox may reach [default: balanced]
     #[arg(long, value_name = "PRESET", value_parser = preset(), help_heading = "Network")]
     net: Option<Preset>,
@@ -108,14 +153,23 @@ pub struct Options {
 }
 
 impl Options {
+    pub fn named(name: Name) -> Self {
+        Self { name: Some(name), ..Self::default() }
+    }
+
     pub fn settings(self) -> Settings {
-        let Self { cpus, memory, disk, env, engine, net, allow, connect_to, .. } = self;
+        let Self { cpus, memory, disk, env, engine, share, mount, hide, include, net, allow, connect_to, .. } = self;
+        let (env, share) = (env.into_iter().collect(), share.then_some(true));
         Settings {
             cpus,
             memory,
             disk,
-            env: env.into_iter().collect(),
+            env,
             engine,
+            share,
+            mount,
+            hide,
+            include,
             net,
             allow,
             connect_to,

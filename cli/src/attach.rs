@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
+use signal_hook::consts::{SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
 use signal_hook::iterator::Signals;
 use vmrun_protocol::process::{CHUNK_BYTES, INPUT_WINDOW, Input, Stream, Streams};
 use vmrun_sandbox::supervisor::{Connection, InputSender, Report, Summary};
@@ -62,7 +62,8 @@ impl Attached {
     fn new(input: &InputSender, streams: Streams) -> Result<Self> {
         let raw = streams.interactive().then(RawMode::enter).transpose()?;
         let ended = Arc::new(AtomicBool::new(false));
-        let signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH])?;
+        // `SIGHUP` ends this process as usual, and the supervisor then hangs up on the command.
+        let signals = Signals::new([SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH])?;
         // The window may have changed while the machine started.
         if terminal::size() != streams.size {
             input.send(&Input::Resize(terminal::size()))?;

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod attach;
+mod exchange;
 mod filter;
 mod manage;
 mod progress;
@@ -14,7 +15,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 use vmrun_sandbox::supervisor::Connection;
-use vmrun_sandbox::{Advice, Task};
+use vmrun_sandbox::{Advice, Exchange, Task};
 
 use crate::arguments::{Arguments, Command, Options};
 
@@ -45,6 +46,15 @@ fn run(command: Command) -> Result<u8> {
         }
         Command::Shell { options } => start(&Task::Shell, options),
         Command::Run { options, command } => start(&Task::Run(command), options),
+        Command::Diff { name, stat, json } => exchange::diff(name, stat, json),
+        Command::Apply { name, paths } => exchange::apply(name, &paths),
+        Command::Sync { name } => {
+            let sandbox = Exchange::with(name)?;
+            sandbox.sync()?.map_or_else(
+                || start(&Task::Sync, Options::named(sandbox.name)),
+                |merged| Ok(exchange::show_sync(&merged)),
+            )
+        }
         Command::Ls { json } => manage::list(json),
         Command::Rm { names, force } => manage::remove(names, force),
         Command::Doctor { json } => manage::doctor(json),
@@ -53,7 +63,8 @@ fn run(command: Command) -> Result<u8> {
 
 fn start(task: &Task, options: Options) -> Result<u8> {
     let progress = progress::Bars::new();
-    let prepared = vmrun_sandbox::prepare(task, options.name.clone(), options.settings(), &progress)?;
+    let prepared =
+        vmrun_sandbox::prepare(task, options.name.clone(), options.branch.clone(), options.settings(), &progress)?;
     let program = prepared.program();
     let streams = terminal::streams();
     let summary = attach::run(Connection::open(prepared, streams)?, streams, &progress)?;

@@ -93,7 +93,7 @@ fn table<const N: usize>(rows: &[[String; N]]) -> String {
 }
 
 /// A reader that closes the pipe has had all that it wants.
-fn print(text: &str) -> Result<u8> {
+pub fn print(text: &str) -> Result<u8> {
     let mut stdout = anstream::stdout();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),

@@ -53,6 +53,10 @@ fn print(style: Style, label: &str, text: &str) {
     let _ = writeln!(anstream::stderr(), "{style}{label}{style:#} {text}");
 }
 
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
 /// A word that a shell reads back as it is.
 pub fn quoted(word: &str) -> String {
     let is_plain =

@@ -10,6 +10,7 @@ mod children;
 mod command;
 mod disks;
 mod network;
+mod shares;
 mod start;
 mod streams;
 mod vsock;
@@ -51,6 +52,7 @@ fn answer(connection: Socket, children: &Arc<Children>) -> std::io::Result<()> {
     let reply: Reply = match frame::read(&connection)? {
         Request::Run(command) => return command::run(&command, connection, children),
         Request::Start(start) => start::run(&start).map_err(|error| format!("{error:#}")),
+        Request::Mount(mounts) => shares::mount_all(&mounts).map_err(|error| format!("{error:#}")),
         Request::EndProcesses => {
             children.end_all();
             Ok(())

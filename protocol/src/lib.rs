@@ -17,6 +17,8 @@ pub const VERSION: u32 = 1;
 
 /// The guest's port, where init takes requests.
 pub const INIT_PORT: u32 = 1;
+/// The guest's port, where init takes the file server's reports of what the host has changed.
+pub const CHANGES_PORT: u32 = 2;
 /// The host's port where init sends [`Ready`].
 pub const READY_PORT: u32 = 1;
 /// The host's port where the guest sends a [`Destination`], and then that connection's bytes.
@@ -43,6 +45,10 @@ pub mod disk {
 pub const LAYERS_FOLDER: &str = "/run/vmrun/layers";
 /// Where the writable disk is mounted. A guest without one writes to memory.
 pub const DISK_FOLDER: &str = "/run/vmrun/disk";
+/// Where the file system with all shares is mounted.
+pub const SHARES_FOLDER: &str = "/run/vmrun/shares";
+/// Where the guest's repository is when the work tree is the host's.
+pub const SHARED_GIT_FOLDER: &str = "/run/vmrun/git";
 /// Holds a link to each disk's device, under its serial number.
 pub const DISKS_FOLDER: &str = "/dev/vmrun";
 /// Where a command in [`process::View::Tools`] finds the sandbox's root.
@@ -58,6 +64,8 @@ pub struct Ready {
 pub enum Request {
     /// The second stage. Answered with a [`Reply`].
     Start(Start),
+    /// Puts shared folders in place. Answered with a [`Reply`].
+    Mount(Mounts),
     /// Followed by [`process::Input`] one way and [`process::Output`] the other.
     Run(process::Command),
     /// Ends every process but init, so that the project holds still. Answered with a [`Reply`].
@@ -77,6 +85,23 @@ pub struct Start {
     /// The root's layers, topmost first. With none, the initramfs stays the root: that is how the base is built.
     pub layers: Vec<String>,
     pub files: Vec<File>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Mounts {
+    /// The name of the file system device.
+    pub tag: String,
+    /// The modification time that its server takes as no change, in seconds and nanoseconds.
+    pub replay_time: (i64, u32),
+    pub binds: Vec<Bind>,
+}
+
+/// A bind mount of one folder. Either is made if it is missing.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Bind {
+    pub source: OsString,
+    pub target: OsString,
+    pub read_only: bool,
 }
 
 /// A file that init writes into the new root, with any missing parent folders.

@@ -24,7 +24,6 @@ pub struct Agent {
     pub title: String,
     arguments: Vec<String>,
     prompt_flag: String,
-    resume_flag: String,
     pub briefing: String,
     /// The program's path inside the package.
     pub program: String,
@@ -72,6 +71,10 @@ impl Agent {
         PROFILES.iter().map(|(name, _)| Self::named(name)).collect()
     }
 
+    pub fn credential_variables(&self) -> impl Iterator<Item = &str> {
+        self.credentials.iter().map(|credential| credential.variable.as_str())
+    }
+
     pub fn credential(&self) -> Result<Lent> {
         let set = self.credentials.iter().find_map(|credential| {
             Some((credential, std::env::var_os(&credential.variable).filter(|value| !value.is_empty())?))
@@ -90,8 +93,8 @@ impl Agent {
         Ok(Lent { model, variable: variable.clone(), placeholder: placeholder.clone() })
     }
 
-    pub fn command_line(&self, prompt: Option<&OsString>, extra: &[OsString], resume: bool) -> Vec<OsString> {
-        let fixed = std::iter::once(&self.name).chain(&self.arguments).chain(resume.then_some(&self.resume_flag));
+    pub fn command_line(&self, prompt: Option<&OsString>, extra: &[OsString]) -> Vec<OsString> {
+        let fixed = std::iter::once(&self.name).chain(&self.arguments);
         // After `--`, a prompt that begins with a dash is still a prompt.
         let headless =
             prompt.into_iter().flat_map(|prompt| [self.prompt_flag.as_str().into(), "--".into(), prompt.clone()]);

@@ -98,7 +98,7 @@ fn space(folder: &Path) -> Result<String> {
 fn confinement() -> Result<String> {
     let nothing =
         Profile::Emulator { program_folder: "/proc/self/fdinfo".into(), readable: Vec::new(), writable: Vec::new() };
-    for profile in [Profile::Vmm, Profile::Gateway, nothing] {
+    for profile in [Profile::Vmm { shared: Vec::new() }, Profile::Gateway, nothing] {
         let (child, channel) = Role::Probe.start(&[], None)?;
         let _process = Owned(child);
         frame::write(&channel, &profile)?;

@@ -30,11 +30,16 @@ pub fn network_variables() -> impl Iterator<Item = (String, String)> {
 }
 
 /// What an agent is told of where it is.
-pub fn briefing(left_out: &[String]) -> String {
-    let mut text = String::from(
-        "You are running in a vmrun sandbox: a virtual machine of your own, where you have `sudo`.\n\
-         The project is a private clone. Your commits and uncommitted changes go back to the user when you finish.\n\
-         Files that git ignores were not copied in, so dependencies may need installing.\n\
+pub fn briefing(shared: bool, left_out: &[String]) -> String {
+    let project = match shared {
+        true => "The project's files are the user's own, live. Hooks and editor and agent settings are read-only.",
+        false => {
+            "The project is a private clone. Your commits and uncommitted changes go back to the user when you finish."
+        }
+    };
+    let mut text = format!(
+        "You are running in a vmrun sandbox: a virtual machine of your own, where you have `sudo`.\n{project}\n\
+         The user's ignored files are not here, so dependencies may need installing.\n\
          The network is filtered. If a reply says that vmrun refused a request, tell the user and do not work around it.\n",
     );
     if !left_out.is_empty() {

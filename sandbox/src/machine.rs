@@ -14,10 +14,11 @@ use anyhow::{Context, Result, anyhow, bail};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use vmrun_protocol::process::{CHUNK_BYTES, Command, Exit, Input, Output, Runner, Stream};
-use vmrun_protocol::{INIT_PORT, Ready, Reply, Request, Start, VERSION, frame};
+use vmrun_protocol::{CHANGES_PORT, INIT_PORT, Ready, Reply, Request, Start, VERSION, frame};
 use vmrun_vmm::{Disk, Spec, handoff};
 
 use crate::role::{Owned, Role};
+use crate::shares::Shared;
 use crate::tail::Tail;
 use crate::{advise, lock};
 
@@ -43,6 +44,7 @@ pub struct Boot<'a> {
     /// Parts of the initramfs, to which init is added.
     pub initramfs: Vec<PathBuf>,
     pub disks: Vec<Disk>,
+    pub shares: &'a [Shared],
     /// The channel on which the gateway takes connections. Without it, the guest's are reset.
     pub network: Option<OwnedFd>,
     /// A folder for the machine's own files.
@@ -53,6 +55,8 @@ pub struct Machine {
     /// The first is the one that runs the guest.
     processes: Vec<Owned>,
     dialer: OwnedFd,
+    /// The file server's reports, until the guest is ready for them.
+    changes: Option<UnixStream>,
     log: Arc<Mutex<Tail>>,
     log_reader: Option<JoinHandle<()>>,
 }
@@ -69,10 +73,17 @@ impl Machine {
         let ((dialer, their_dialer), (ready, their_ready)) = (handoff::channel()?, handoff::channel()?);
         let network = boot.network.map_or_else(|| handoff::channel().map(|(end, _)| end), Ok)?;
         let (log_output, log_input) = io::pipe()?;
-        let processes = start_processes(emulator, &spec, [their_dialer, their_ready, network], log_input)?;
+        let (changes, reports) = UnixStream::pair()?;
+        let processes = start_processes(
+            emulator,
+            &spec,
+            boot.shares,
+            [their_dialer, their_ready, network, reports.into()],
+            log_input,
+        )?;
         let log = Arc::new(Mutex::default());
         let log_reader = Some(keep_tail(log_output, log.clone()));
-        let mut machine = Self { processes, dialer, log, log_reader };
+        let mut machine = Self { processes, dialer, changes: Some(changes), log, log_reader };
 
         let booted = wait_until_ready(&ready);
         let _ = std::fs::remove_file(initramfs);
@@ -91,6 +102,13 @@ impl Machine {
             files,
         };
         self.ask(&Request::Start(start)).map_err(|error| self.explain(error.context("the guest did not start")))
+    }
+
+    /// Puts the shares that the machine was booted with in place.
+    pub(crate) fn mount(&mut self, shares: &[Shared]) -> Result<()> {
+        let Some(changes) = self.changes.take().filter(|_| !shares.is_empty()) else { return Ok(()) };
+        self.ask(&Request::Mount(crate::shares::guest_mounts(shares))).map_err(|error| self.explain(error))?;
+        Ok(handoff::send(&self.dialer, changes, CHANGES_PORT)?)
     }
 
     pub fn ask(&self, request: &Request) -> Result<()> {
@@ -202,25 +220,29 @@ fn write_initramfs(path: &Path, parts: &[PathBuf]) -> io::Result<()> {
     file.write_all(&vmrun_kernels::initramfs::of_init(INIT)?)
 }
 
+/// `channels` are vsock's three, and the one for the file server's reports.
 fn start_processes(
     emulator: Option<PathBuf>,
     spec: &Spec,
-    vsock: [OwnedFd; 3],
+    shares: &[Shared],
+    channels: [OwnedFd; 4],
     log: io::PipeWriter,
 ) -> Result<Vec<Owned>> {
-    let vsock = vsock.each_ref().map(AsFd::as_fd);
+    let channels = channels.each_ref().map(AsFd::as_fd);
     let start = |role: Role, descriptors: &[_]| {
         role.start(descriptors, Some(&log)).map(|(child, orders)| (Owned(child), orders))
     };
     let Some(folder) = emulator else {
-        let (vmm, orders) = start(Role::Vmm, &vsock)?;
-        frame::write(orders, spec)?;
+        let (vmm, orders) = start(Role::Vmm, &channels)?;
+        frame::write(orders, &(spec, shares))?;
         return Ok(vec![vmm]);
     };
-    let (front, back) = UnixStream::pair()?;
-    let (devices, _) = start(Role::Devices, &[&vsock[..], &[back.as_fd()]].concat())?;
-    let (qemu, orders) = start(Role::Emulator, &[front.as_fd()])?;
-    frame::write(orders, &(folder, spec))?;
+    let pairs = (0..=usize::from(!shares.is_empty())).map(|_| UnixStream::pair()).collect::<io::Result<Vec<_>>>()?;
+    let (fronts, backs): (Vec<_>, Vec<_>) = pairs.iter().map(|(front, back)| (front.as_fd(), back.as_fd())).unzip();
+    let (devices, orders) = start(Role::Devices, &[&channels[..], &backs].concat())?;
+    frame::write(orders, &shares)?;
+    let (qemu, orders) = start(Role::Emulator, &fronts)?;
+    frame::write(orders, &(folder, spec, fronts.len()))?;
     Ok(vec![qemu, devices])
 }
 

@@ -42,6 +42,8 @@ pub struct Trouble {
 pub struct Tally {
     pub reached: BTreeSet<(Host, u16)>,
     pub troubles: BTreeMap<(Host, u16), Trouble>,
+    /// How the gateway ended, if it did so before it was told to.
+    pub died: Option<String>,
 }
 
 /// The certificates that a guest must trust, in PEM.
@@ -81,8 +83,9 @@ impl Network {
     }
 
     pub fn stop(mut self) -> Tally {
+        let died = self.process.0.try_wait().ok().flatten().map(|status| status.to_string());
         let _ = self.process.end();
-        self.listener.join().unwrap_or_default()
+        Tally { died, ..self.listener.join().unwrap_or_default() }
     }
 }
 

@@ -13,9 +13,11 @@ use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
 use anyhow::{Context, Result, bail};
 use rustix::process::{self, DumpableBehavior, Resource, Rlimit, Signal};
 use vmrun_protocol::{NETWORK_PORT, READY_PORT, frame};
+use vmrun_vmm::share::Shares;
 use vmrun_vmm::{Access, Spec, Stop, VsockChannels, emulated, handoff, kvm};
 
 use crate::confine::{self, Profile};
+use crate::shares::Shared;
 use crate::{Advice, doctor, supervisor};
 
 /// The first argument of such a process. The second is its role.
@@ -120,12 +122,8 @@ fn run(role: Role) -> Result<()> {
     let orders: UnixStream = receive()?.into();
     match role {
         Role::Supervisor => supervisor::run(orders, receive()?.into()),
-        Role::Vmm => vmm(&frame::read(orders)?),
-        Role::Devices => {
-            let (devices, emulator) = (emulated::Devices::new(vsock_channels()?)?, receive()?);
-            confine::apply(&Profile::Vmm)?;
-            Ok(devices.serve(emulator.into())?)
-        }
+        Role::Vmm => vmm(frame::read(orders)?),
+        Role::Devices => devices(frame::read(orders)?),
         Role::Emulator => emulator(frame::read(orders)?),
         Role::Gateway => gateway(orders),
         Role::Probe => doctor::probe(&orders),
@@ -140,19 +138,36 @@ fn vsock_channels() -> Result<VsockChannels> {
     Ok(VsockChannels { dialer: receive()?, listeners: vec![(READY_PORT, receive()?), (NETWORK_PORT, receive()?)] })
 }
 
-fn vmm(spec: &Spec) -> Result<()> {
-    let machine = kvm::Machine::new(spec, vsock_channels()?, Box::new(io::stdout()))?;
-    confine::apply(&Profile::Vmm)?;
+/// The file server's configuration, if there is anything to share, and the profile that lets it work.
+fn shares(shared: Vec<Shared>) -> Result<(Option<Shares>, Profile)> {
+    let profile = Profile::Vmm { shared: shared.iter().flat_map(Shared::access).collect() };
+    let (list, changes): (Vec<_>, _) = (shared.into_iter().map(Shared::for_server).collect(), receive()?.into());
+    Ok(((!list.is_empty()).then_some(Shares { list, changes }), profile))
+}
+
+fn devices(shared: Vec<Shared>) -> Result<()> {
+    let (vsock, (shares, profile)) = (vsock_channels()?, shares(shared)?);
+    let sockets = (0..=usize::from(shares.is_some())).map(|_| Ok(receive()?.into())).collect::<Result<_>>()?;
+    let devices = emulated::Devices::new(vsock, shares)?;
+    confine::apply(&profile)?;
+    Ok(devices.serve(sockets)?)
+}
+
+fn vmm((spec, shared): (Spec, Vec<Shared>)) -> Result<()> {
+    let (vsock, (shares, profile)) = (vsock_channels()?, shares(shared)?);
+    let machine = kvm::Machine::new(&spec, vsock, shares, Box::new(io::stdout()))?;
+    confine::apply(&profile)?;
     match machine.run()? {
         Stop::PowerOff => Ok(()),
         Stop::Reset => bail!("the guest's kernel panicked or rebooted"),
     }
 }
 
-fn emulator((program_folder, spec): (PathBuf, Spec)) -> Result<()> {
-    let devices = receive()?;
-    rustix::io::fcntl_setfd(&devices, rustix::io::FdFlags::empty())?;
-    let mut command = emulated::command(&program_folder, &spec, devices.as_raw_fd());
+fn emulator((program_folder, spec, socket_count): (PathBuf, Spec, usize)) -> Result<()> {
+    let sockets = (0..socket_count).map(|_| receive()).collect::<Result<Vec<_>>>()?;
+    sockets.iter().try_for_each(|socket| rustix::io::fcntl_setfd(socket, rustix::io::FdFlags::empty()))?;
+    let mut command =
+        emulated::command(&program_folder, &spec, &sockets.iter().map(AsRawFd::as_raw_fd).collect::<Vec<_>>());
     rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
     let paths = |read_only| {
         spec.disks

@@ -1,6 +1,7 @@
 //! Options, from flags and from the user's `config.toml`, where each has the same name.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::{fmt, fs, io};
@@ -12,6 +13,7 @@ use vmrun_gateway::policy::Preset;
 use vmrun_gateway::{ConnectTo, Rule};
 use vmrun_rootfs::debian::MirrorSettings;
 
+use crate::shares::Mount;
 use crate::{Engine, Folders, advise};
 
 const MIB: u64 = 1 << 20;
@@ -25,6 +27,12 @@ pub struct Settings {
     pub disk: Option<Bytes>,
     pub engine: Option<Engine>,
     pub env: BTreeMap<String, String>,
+    pub share: Option<bool>,
+    pub mount: Vec<Mount>,
+    pub hide: Vec<String>,
+    pub include: Vec<PathBuf>,
+    /// Seconds between saves of the project.
+    pub save_interval: Option<NonZeroU32>,
     pub net: Option<Preset>,
     pub allow: Vec<Rule>,
     pub connect_to: Vec<ConnectTo>,
@@ -55,6 +63,11 @@ impl Settings {
             disk: self.disk.or(lower.disk),
             engine: self.engine.or(lower.engine),
             env: lower.env.into_iter().chain(self.env).collect(),
+            share: self.share.or(lower.share),
+            mount: joined(self.mount, lower.mount),
+            hide: joined(self.hide, lower.hide),
+            include: joined(self.include, lower.include),
+            save_interval: self.save_interval.or(lower.save_interval),
             net: self.net.or(lower.net),
             allow: joined(self.allow, lower.allow),
             connect_to: joined(self.connect_to, lower.connect_to),
@@ -92,6 +105,23 @@ impl Settings {
 
     pub(crate) fn disk_bytes(&self) -> u64 {
         self.disk.map_or(100 * GIB, |disk| disk.0)
+    }
+
+    pub(crate) fn save_interval(&self) -> std::time::Duration {
+        std::time::Duration::from_secs(self.save_interval.map_or(180, |seconds| seconds.get().into()))
+    }
+
+    /// The first of these flags that differs from `saved` and that a sandbox cannot change once it is made.
+    pub(crate) fn changes_fixed(&self, saved: &Self) -> Option<&'static str> {
+        [
+            ("--disk", self.disk.is_some() && self.disk != saved.disk),
+            ("--share", self.share.is_some() && self.share != saved.share),
+            ("--mount", !self.mount.is_empty() && self.mount != saved.mount),
+            ("--hide", !self.hide.is_empty() && self.hide != saved.hide),
+            ("--include", !self.include.is_empty() && self.include != saved.include),
+        ]
+        .into_iter()
+        .find_map(|(flag, differs)| differs.then_some(flag))
     }
 
     pub(crate) fn mirror(&self) -> MirrorSettings {

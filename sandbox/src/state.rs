@@ -6,6 +6,8 @@
 //! | `disk` | the writable ext4 disk, which the host never interprets |
 //! | `kernel`, `modules`, `base`, `agent`, `project` | its own links to what it boots from, so the cache can go |
 //! | `repository` | the private git repository |
+//! | `shadow-N` | what the guest made under hidden names in its Nth share |
+//! | `control` | the socket on which a running sandbox takes orders |
 //!
 //! Whoever runs or changes a sandbox holds a lock on its folder.
 
@@ -21,6 +23,7 @@ use vmrun_gateway::policy::Download;
 use vmrun_workspace::Workspace;
 
 use crate::settings::Settings;
+use crate::shares::Shared;
 use crate::{Folders, advise};
 
 const FORMAT: u32 = 1;
@@ -65,6 +68,9 @@ pub struct Record {
     pub branch: String,
     /// Whether the disk may hold work of the project's that the user's repository does not.
     pub unreturned: bool,
+    /// Whether the last save is known to be of the disk as it is now.
+    pub(crate) all_saved: bool,
+    pub(crate) shares: Vec<Shared>,
     pub workspace: vmrun_workspace::State,
 }
 
@@ -80,12 +86,14 @@ impl Record {
             apt: Vec::new(),
             branch,
             unreturned: false,
+            all_saved: false,
+            shares: Vec::new(),
             workspace,
         }
     }
 
     /// Gives `None` for a sandbox that never got as far as running anything.
-    fn read(folder: &Path) -> Result<Option<Self>> {
+    pub(crate) fn read(folder: &Path) -> Result<Option<Self>> {
         #[derive(Deserialize)]
         struct Versioned {
             format: u32,
@@ -144,7 +152,7 @@ impl Sandbox {
     /// Locks a sandbox that must exist.
     pub fn open(folders: &Folders, name: Name) -> Result<Self> {
         if !folder_of(folders, &name).exists() {
-            return Err(advise(format!("no sandbox is named {name}"), "`vmrun ls` lists them"));
+            return Err(unknown(&name));
         }
         Self::claim(folders, name)
     }
@@ -270,7 +278,11 @@ impl Sandbox {
     }
 }
 
-fn folder_of(folders: &Folders, name: &Name) -> PathBuf {
+pub(crate) fn unknown(name: &Name) -> anyhow::Error {
+    advise(format!("no sandbox is named {name}"), "`vmrun ls` lists them")
+}
+
+pub(crate) fn folder_of(folders: &Folders, name: &Name) -> PathBuf {
     folders.data.join("sandboxes").join(&name.0)
 }
 

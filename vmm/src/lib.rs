@@ -8,6 +8,7 @@ mod device;
 pub mod emulated;
 pub mod handoff;
 pub mod kvm;
+pub mod share;
 
 use std::io;
 use std::os::fd::OwnedFd;

@@ -1,6 +1,7 @@
 #!/bin/bash
 # Prints the state of the project as records that end in NUL, then an empty record, then a pack of what is new.
-# Arguments: the project's path, its path in the project's layer, a scratch folder, and the repository's settings.
+# Arguments: the project's path, its path in the project's layer, a scratch folder, the repository's settings, the
+# sandbox's root, and, if the work tree is the host's and need not be saved, where its repository is.
 # Standard input: the objects that the host has, one a line.
 #
 # The agent's own `.git` is only read, and may be damaged or gone. The work is done in a scratch repository.
@@ -8,9 +9,12 @@ set -euo pipefail
 project=$1
 layer=$2
 scratch=$3
+root=$5
+shared=$6
+repository=${shared:-$project/.git}
 
 record() { printf '%s %s\0' "$1" "$2"; }
-theirs() { git --git-dir="$project/.git" "$@" 2>/dev/null; }
+theirs() { git --git-dir="$repository" "$@" 2>/dev/null; }
 
 shopt -s nullglob dotglob
 contents=("$project"/*)
@@ -25,13 +29,13 @@ mkdir -p "$scratch"/{objects/info,refs,info}
 echo 'ref: refs/heads/none' >"$scratch/HEAD"
 printf '%s' "$4" >"$scratch/config"
 # A list of alternates cannot hold every path, but it can name a link to one.
-ln -s "$project/.git" "$scratch/theirs"
+ln -s "$repository" "$scratch/theirs"
 ln -s "$layer/.git" "$scratch/layer"
 for source in theirs layer; do
     [[ ! -d $scratch/$source/objects ]] || echo "../$source/objects" >>"$scratch/objects/info/alternates"
 done
 for file in info/exclude shallow; do
-    [[ ! -f $project/.git/$file ]] || cp "$project/.git/$file" "$scratch/$file"
+    [[ ! -f $repository/$file ]] || cp "$repository/$file" "$scratch/$file"
 done
 cd "$project"
 export GIT_DIR=$scratch GIT_WORK_TREE=$project
@@ -42,18 +46,42 @@ write_tree() {
     [[ ! -f $1 ]] || cp -p "$1" "$scratch/index"
     git ls-files -z --modified --others --exclude-standard >"$scratch/changed" &&
         { grep -azv '/$' "$scratch/changed" || true; } | git update-index -z --add --remove --replace --stdin &&
-        git write-tree
+        git write-tree --missing-ok
 }
-index=$project/.git/index
-[[ -f $index ]] || index=$layer/.git/index
-tree=$(write_tree "$index" 2>/dev/null || write_tree "$layer/.git/index")
-record tree "$tree"
+save_work_tree() {
+    index=$repository/index
+    [[ -f $index ]] || index=$layer/.git/index
+    tree=$(write_tree "$index" 2>/dev/null || write_tree "$layer/.git/index")
+    record tree "$tree"
+
+    # Git lists a repository inside the project as a folder, and takes none of its files.
+    while IFS= read -r -d '' path; do
+        [[ $path != */ ]] || record nested "${path%/}"
+    done <"$scratch/changed"
+    git ls-files -z --stage | { grep -az '^160000 ' || true; } | while IFS= read -r -d '' entry; do
+        path=${entry#*$'\t'}
+        inside=("$path"/*)
+        ((${#inside[@]} == 0)) || record nested "$path"
+    done
+}
+if [[ -z $shared ]]; then
+    save_work_tree
+else
+    tree=$(git rev-parse --verify --quiet "$(theirs rev-parse HEAD)^{tree}" || git mktree </dev/null)
+    record tree "$tree"
+fi
 wanted=("$tree")
 
-# Git lists a repository inside the project as a folder, and takes none of its files.
-while IFS= read -r -d '' path; do
-    [[ $path != */ ]] || record nested "${path%/}"
-done <"$scratch/changed"
+# Other work trees of the agent's repository: their commits are saved, and uncommitted work in them is pointed out.
+for worktree in "$repository"/worktrees/*; do
+    path=$(<"$worktree/gitdir") || continue
+    path=${path%/.git}
+    [[ -z $(git --git-dir="$worktree" --work-tree="$root$path" status --porcelain 2>/dev/null) || ! -d $root$path ]] || record nested "$path"
+    if tip=$(git --git-dir="$worktree" rev-parse --verify HEAD 2>/dev/null); then
+        record tip "$tip"
+        wanted+=("$tip")
+    fi
+done
 
 if head=$(theirs rev-parse --verify 'HEAD^{commit}'); then
     record head "$head"
@@ -68,4 +96,4 @@ printf '\0'
 {
     printf '%s\n' "${wanted[@]}"
     git cat-file --batch-check='^%(objectname)' | { grep '^^' || true; }
-} | git pack-objects --revs --stdout --quiet --delta-base-offset
+} | git pack-objects --revs --stdout --quiet --delta-base-offset --missing=allow-any

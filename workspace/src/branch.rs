@@ -5,8 +5,8 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-use crate::git::{Git, Oid, os_string, records, revisions};
-use crate::seed::Settings;
+use crate::git::{Git, Oid, os_string, revisions};
+use crate::settings::Settings;
 use crate::{Error, Saved, Workspace};
 
 const MAX_LISTED_COMMITS: usize = 10;
@@ -20,6 +20,12 @@ pub struct Returned {
     pub set_aside: Vec<Oid>,
     /// Repositories inside the project, whose files are only on the sandbox's disk.
     pub nested: Vec<String>,
+    /// The private repository, where work that is not on the branch can be fetched.
+    pub repository: String,
+    /// The files are in the user's work tree already.
+    pub shared: bool,
+    /// The same for each of the user's repositories inside the project, by its path.
+    pub inner: Vec<(String, Returned)>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -32,12 +38,15 @@ pub struct Changes {
     pub newest: Vec<String>,
     /// Such as "2 files changed, 3 insertions(+)".
     pub diffstat: String,
+    /// Paths that deserve a look before they are used, each with the reason.
+    pub flags: Vec<(String, String)>,
 }
 
 impl Returned {
     /// Whether removing the sandbox would lose nothing of the project.
     pub fn is_complete(&self) -> bool {
-        self.set_aside.is_empty()
+        self.inner.iter().all(|(_, inner)| inner.is_complete())
+            && self.set_aside.is_empty()
             && self.nested.is_empty()
             && self.changes.as_ref().is_none_or(|changes| changes.branch.is_some())
     }
@@ -49,10 +58,32 @@ impl Workspace {
         let Some(saved) = self.state.saved.clone() else { return Ok(Returned::default()) };
         let head = saved.head.as_ref().or(self.state.head.as_ref()).cloned();
         let nested = saved.nested.iter().map(|path| path.to_string_lossy().into()).collect();
-        let mut returned = Returned { changes: None, set_aside: self.set_aside(&saved)?, nested };
-        if head == self.state.head && saved.tree == self.state.baseline {
+        let repository = self.folder.to_string_lossy().into();
+        let mut returned = Returned {
+            changes: None,
+            set_aside: self.set_aside(&saved)?,
+            nested,
+            repository,
+            shared: self.state.shared,
+            inner: Vec::new(),
+        };
+        self.for_each_inner(|inner| {
+            let result = inner.give_back(name)?;
+            returned.inner.push((inner.state.project.root().to_string_lossy().into(), result));
+            Ok(())
+        })?;
+        if head == self.state.head && (self.state.shared || saved.tree == self.state.baseline) {
             return Ok(returned);
         }
+        // A folder has no use for commits once their files are in it.
+        if !self.state.project.is_repository() && (self.state.shared || saved.tree == self.state.baseline) {
+            return Ok(returned);
+        }
+        // On a share, only commits are news: they are measured from the one that the sandbox started on.
+        let start = match self.state.head.as_ref().filter(|_| self.state.shared) {
+            Some(head) => self.tree_of(head)?,
+            None => self.state.baseline.clone(),
+        };
         let commit = self.final_commit(head, &saved.tree)?;
         self.private.call(["update-ref", &format!("refs/saved/{commit}"), commit.as_str()]).output()?;
         let branch = self.state.project.is_repository().then(|| self.write_branch(name, &commit)).transpose()?;
@@ -60,15 +91,14 @@ impl Workspace {
         let new_commits = revisions([&commit], &self.state.given);
         let log = self.private.call(["log", "--stdin", "--format=%h %<(100,trunc)%s"]).feed(&new_commits)?;
         let log = String::from_utf8_lossy(&log);
-        let diffstat = self
-            .private
-            .call(["diff-tree", "-r", "--shortstat", self.state.baseline.as_str(), saved.tree.as_str()])
-            .output()?;
+        let diffstat =
+            self.private.call(["diff-tree", "-r", "--shortstat", start.as_str(), saved.tree.as_str()]).output()?;
         returned.changes = Some(Changes {
             branch,
             commit,
             commit_count: log.lines().count(),
             newest: log.lines().take(MAX_LISTED_COMMITS).map(|line| line.trim_end().into()).collect(),
+            flags: self.flags(&start, &saved.tree)?,
             diffstat: String::from_utf8_lossy(&diffstat).trim().into(),
         });
         Ok(returned)
@@ -88,8 +118,8 @@ impl Workspace {
     /// The guest's HEAD, with one more commit if it left anything uncommitted.
     fn final_commit(&self, head: Option<Oid>, work: &Oid) -> Result<Oid, Error> {
         let head_tree = match &head {
-            Some(head) => self.private.call(["rev-parse", &format!("{head}^{{tree}}")]).oid()?,
-            None => self.private.call(["mktree"]).oid()?,
+            Some(head) => self.tree_of(head)?,
+            None => self.empty_tree()?,
         };
         let tree = self.without_users_untracked(work, &head_tree)?;
         if let Some(head) = head.as_ref().filter(|_| tree == head_tree) {
@@ -111,32 +141,26 @@ impl Workspace {
 
     /// Drops the files that the user had not added to git, where the agent neither changed nor committed them.
     fn without_users_untracked(&self, work: &Oid, head_tree: &Oid) -> Result<Oid, Error> {
-        let untracked = self.changed_paths(&self.state.staged, &self.state.baseline, "A")?;
-        if untracked.is_empty() {
-            return Ok(work.clone());
-        }
-        let touched = self.changed_paths(&self.state.baseline, work, "ADMT")?;
-        let uncommitted = self.changed_paths(head_tree, work, "A")?;
-        let dropped = untracked.iter().filter(|path| uncommitted.contains(*path) && !touched.contains(*path));
-        let removal = format!("0 {}\t", "0".repeat(work.as_str().len()));
-        self.edit_tree(work, &dropped.flat_map(|path| [removal.as_bytes(), path, b"\0"].concat()).collect::<Vec<_>>())
+        let users: HashSet<_> = self.state.untracked.iter().collect();
+        let uncommitted = crate::untracked(&self.changes(head_tree, work)?);
+        self.edit_tree(work, uncommitted.iter().filter(|file| users.contains(file)).map(|(path, _)| (&path[..], None)))
     }
 
-    pub(crate) fn changed_paths(&self, from: &Oid, to: &Oid, kinds: &str) -> Result<HashSet<Vec<u8>>, Error> {
-        if from == to {
-            return Ok(HashSet::new());
+    /// Refuses a name that git would, or that one of the user's branches has.
+    pub fn check_new_branch(&self, name: &str) -> Result<(), Error> {
+        let reference = format!("refs/heads/{name}");
+        if name.starts_with('-')
+            || name == "HEAD"
+            || self.private.call(["check-ref-format", &reference]).output().is_err()
+        {
+            return Err(Error::Unusable(format!("{name:?} is not a valid name for a branch")));
         }
-        let call = self.private.call(["diff-tree", "-r", "-z", "--name-only", &format!("--diff-filter={kinds}")]);
-        Ok(records(&call.arg(from).arg(to).output()?).map(<[u8]>::to_vec).collect())
-    }
-
-    /// Applies input for `update-index --index-info` to a tree.
-    pub(crate) fn edit_tree(&self, tree: &Oid, edits: &[u8]) -> Result<Oid, Error> {
-        let scratch = tempfile::tempdir_in(&self.folder)?;
-        let git = self.private.with("GIT_INDEX_FILE", scratch.path().join("index"));
-        git.call(["read-tree", tree.as_str()]).output()?;
-        git.call(["update-index", "-z", "--add", "--replace", "--index-info"]).feed(edits)?;
-        git.call(["write-tree", "--missing-ok"]).oid()
+        if !self.state.project.git(&self.folder)?.call(["for-each-ref", "--count=1", &reference]).output()?.is_empty() {
+            return Err(Error::Unusable(format!(
+                "the branch {name} exists; work returns only to a new one, so choose another name"
+            )));
+        }
+        Ok(())
     }
 
     fn write_branch(&mut self, wanted: &str, commit: &Oid) -> Result<String, Error> {

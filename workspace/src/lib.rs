@@ -5,20 +5,30 @@
 //! repository on the host, which borrows the user's objects, records the starting point, and takes the guest's packs
 //! once they have been checked.
 
+mod apply;
 mod branch;
+mod flags;
 mod git;
+mod merge;
 mod names;
 mod project;
 mod quarantine;
 mod save;
 mod seed;
+mod selection;
+mod settings;
+mod share;
 mod snapshot;
+mod sync;
+mod tree;
 
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::apply::{ChangedFile, Merged};
 pub use crate::branch::{Changes, Returned};
 use crate::git::Git;
 pub use crate::git::Oid;
@@ -26,6 +36,8 @@ pub use crate::project::Project;
 pub use crate::quarantine::Limits;
 pub use crate::save::Saved;
 pub use crate::seed::{LAYER_SCRIPT, Layer, Seed};
+pub use crate::selection::Selection;
+pub use crate::share::ShareRules;
 pub use crate::snapshot::Snapshot;
 
 #[derive(Debug, thiserror::Error)]
@@ -51,16 +63,26 @@ pub fn git_version() -> Result<String, Error> {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct State {
     pub project: Project,
-    /// The commit that the sandbox started on, if there was one.
+    pub selection: Selection,
+    /// The user's commit that the sandbox builds on, if there is one.
     head: Option<Oid>,
-    /// The user's index and work tree at the start.
-    staged: Oid,
+    /// The tree that the user and the sandbox last had in common.
     baseline: Oid,
+    /// The files that went in without being in the user's index, with their contents.
+    untracked: Vec<(Vec<u8>, Oid)>,
     /// The commits and tags that the guest was given.
     given: Vec<Oid>,
     saved: Option<Saved>,
+    /// The size of all packs taken so far.
+    stored_bytes: u64,
     /// The branch that was last written, and what it was set to.
     returned: Option<(String, Oid)>,
+    /// Submodules, and other repositories inside the project. Each goes in and comes back as a project of its own.
+    inner: Vec<State>,
+    /// The guest works in the user's own files, so only its commits come back.
+    pub shared: bool,
+    /// With a shared work tree, the repositories inside it are only asked what they ignore.
+    shared_inner: Vec<Project>,
 }
 
 /// A project together with one sandbox's private repository.
@@ -73,19 +95,46 @@ pub struct Workspace {
 
 impl Workspace {
     /// Makes a private repository in `folder`, and records the project as it is now.
-    pub fn create(project: Project, folder: &Path) -> Result<(Self, Snapshot), Error> {
+    pub fn create(project: Project, selection: Selection, folder: &Path) -> Result<(Self, Snapshot), Error> {
         let private = git::create_private(folder, &project)?;
-        let snapshot = Snapshot::take(&project, folder)?;
+        let mut snapshot = Snapshot::take(&project, &selection, folder)?;
+        selection.check_history(&private, &snapshot.tips())?;
+        let mut inner = Vec::new();
+        for path in std::mem::take(&mut snapshot.repositories) {
+            let (project, selection) = (Project::find(&project.root().join(&path))?, selection.inside(path.as_bytes()));
+            let (workspace, inner_snapshot) = Self::create(project, selection, &inner_folder(folder, inner.len()))?;
+            snapshot.adopt(&path, inner_snapshot);
+            inner.push(workspace.state);
+        }
+        let (head, baseline, given) = (snapshot.head.clone(), snapshot.work.clone(), snapshot.tips());
         let state = State {
             project,
-            head: snapshot.head.clone(),
-            staged: snapshot.staged.clone(),
-            baseline: snapshot.work.clone(),
-            given: snapshot.tips(),
+            selection,
+            head,
+            baseline,
+            untracked: Vec::new(),
+            given,
             saved: None,
+            stored_bytes: 0,
             returned: None,
+            inner,
+            shared: false,
+            shared_inner: Vec::new(),
         };
-        Ok((Self { state, folder: folder.into(), private, limits: Limits::default() }, snapshot))
+        let mut workspace = Self { state, folder: folder.into(), private, limits: Limits::default() };
+        workspace.state.untracked = untracked(&workspace.changes(&snapshot.staged, &snapshot.work)?);
+        Ok((workspace, snapshot))
+    }
+
+    /// Makes this a workspace whose guest will get the user's own work tree, and keep only a repository.
+    pub fn share(&mut self, snapshot: &mut Snapshot) {
+        let mut pending = std::mem::take(&mut self.state.inner);
+        while let Some(mut inner) = pending.pop() {
+            pending.append(&mut inner.inner);
+            self.state.shared_inner.push(inner.project);
+        }
+        self.state.shared = true;
+        (snapshot.inner, snapshot.pointers, snapshot.ignored) = (Vec::new(), Vec::new(), None);
     }
 
     pub fn open(state: State, folder: &Path) -> Result<Self, Error> {
@@ -101,4 +150,32 @@ impl Workspace {
     pub fn folder(&self) -> &Path {
         &self.folder
     }
+
+    fn inner(&self, index: usize) -> Result<Self, Error> {
+        Ok(Self {
+            limits: self.limits,
+            ..Self::open(self.state.inner[index].clone(), &inner_folder(&self.folder, index))?
+        })
+    }
+
+    /// Runs `action` on each repository inside the project, and keeps what it changed even if it fails.
+    fn for_each_inner(&mut self, mut action: impl FnMut(&mut Self) -> Result<(), Error>) -> Result<(), Error> {
+        for index in 0..self.state.inner.len() {
+            let mut inner = self.inner(index)?;
+            let result = action(&mut inner);
+            self.state.inner[index] = inner.state;
+            result?;
+        }
+        Ok(())
+    }
+}
+
+fn inner_folder(folder: &Path, index: usize) -> PathBuf {
+    folder.join(format!("inner-{index}"))
+}
+
+/// The files that changes from the index to the work tree add.
+fn untracked<'a>(changes: impl IntoIterator<Item = &'a tree::Change>) -> Vec<(Vec<u8>, Oid)> {
+    let added = changes.into_iter().filter(|change| change.before.is_none());
+    added.filter_map(|change| Some((change.path.clone(), change.after.as_ref()?.oid.clone()))).collect()
 }

@@ -40,6 +40,64 @@ pub fn is_secret(path: &[u8]) -> bool {
         || parts.any(|folder| SECRET_FOLDERS.contains(&folder))
 }
 
+/// What tools on the host read and act on without being asked.
+const PROTECTED_NAMES: [&str; 22] = [
+    "vmrun.toml",
+    ".envrc",
+    ".gitattributes",
+    ".gitmodules",
+    ".lfsconfig",
+    ".githooks",
+    ".husky",
+    ".pre-commit-config.yaml",
+    "lefthook.yml",
+    ".vscode",
+    ".idea",
+    ".zed",
+    ".nvim.lua",
+    ".exrc",
+    ".dir-locals.el",
+    ".devcontainer",
+    ".devcontainer.json",
+    ".claude",
+    ".mcp.json",
+    ".codex",
+    ".gemini",
+    ".cursor",
+];
+const CI_NAMES: [&str; 9] = [
+    ".github",
+    ".forgejo",
+    ".gitea",
+    ".circleci",
+    ".buildkite",
+    ".gitlab-ci.yml",
+    "jenkinsfile",
+    "azure-pipelines.yml",
+    "bitbucket-pipelines.yml",
+];
+
+pub fn is_protected(path: &[u8]) -> bool {
+    has_part(path, &PROTECTED_NAMES)
+}
+
+pub fn is_git(path: &[u8]) -> bool {
+    has_part(path, &[".git"])
+}
+
+pub fn is_ci(path: &[u8]) -> bool {
+    has_part(path, &CI_NAMES)
+}
+
+fn has_part(path: &[u8], names: &[&str]) -> bool {
+    path.split(|&byte| byte == b'/').any(|part| names.iter().any(|name| part.eq_ignore_ascii_case(name.as_bytes())))
+}
+
+/// Whether `path` is `folder` or lies under it.
+pub fn is_within(path: &[u8], folder: &[u8]) -> bool {
+    path.strip_prefix(folder).is_some_and(|rest| matches!(rest, [] | [b'/', ..]))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -104,12 +104,14 @@ impl Project {
         }
     }
 
-    /// One of the repository's own files, which is empty if it is absent.
+    /// A file that all work trees of the repository share. It is empty if it is absent.
     pub(crate) fn shared_file(&self, name: &str) -> io::Result<Vec<u8>> {
-        match self.common_folder().map(|folder| fs::read(folder.join(name))) {
-            Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => Err(error),
-            other => Ok(other.and_then(Result::ok).unwrap_or_default()),
-        }
+        read_if_there(self.common_folder(), name)
+    }
+
+    /// As [`Self::shared_file`], for one that each work tree has to itself.
+    pub(crate) fn own_file(&self, name: &str) -> io::Result<Vec<u8>> {
+        read_if_there(self.repository.as_ref().map(|repository| repository.git_folder.as_ref()), name)
     }
 
     /// Git on the user's work tree. For a plain folder, the private repository stands in for theirs.
@@ -117,5 +119,12 @@ impl Project {
         let git_folder =
             self.repository.as_ref().map_or(private.into(), |repository| PathBuf::from(&repository.git_folder));
         Ok(Git::as_user(self.root())?.with("GIT_DIR", git_folder).with("GIT_WORK_TREE", self.root()))
+    }
+}
+
+fn read_if_there(folder: Option<&Path>, name: &str) -> io::Result<Vec<u8>> {
+    match folder.map(|folder| fs::read(folder.join(name))) {
+        Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        other => Ok(other.and_then(Result::ok).unwrap_or_default()),
     }
 }

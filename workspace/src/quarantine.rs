@@ -14,6 +14,8 @@ use crate::{Error, Saved, Workspace};
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
     pub pack_bytes: u64,
+    /// All saves of one sandbox together.
+    pub stored_bytes: u64,
     pub objects: u32,
     pub unpacked_bytes: u64,
     /// Paths in a tree, and their depth. A small pack can describe a tree that repeats itself without end.
@@ -23,7 +25,14 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { pack_bytes: 1 << 30, objects: 2_000_000, unpacked_bytes: 8 << 30, paths: 5_000_000, depth: 512 }
+        Self {
+            pack_bytes: 1 << 30,
+            stored_bytes: 8 << 30,
+            objects: 2_000_000,
+            unpacked_bytes: 8 << 30,
+            paths: 5_000_000,
+            depth: 512,
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 
 use serde::{Deserialize, Serialize};
 use vmrun_protocol::process::{Command, Runner, View};
-use vmrun_protocol::{DISK_FOLDER, LAYERS_FOLDER, SANDBOX_FROM_TOOLS, User, disk};
+use vmrun_protocol::{DISK_FOLDER, LAYERS_FOLDER, SANDBOX_FROM_TOOLS, SHARED_GIT_FOLDER, User, disk};
 
 use crate::git::{Oid, os_string, revisions};
 use crate::seed::INDEX_SETTINGS;
@@ -44,30 +44,39 @@ impl Workspace {
             self.path_from_tools(&format!("{LAYERS_FOLDER}/{}", disk::PROJECT)),
             format!("{SANDBOX_FROM_TOOLS}{DISK_FOLDER}/save").into(),
             format!("{}{INDEX_SETTINGS}", state.project.format_config()).into(),
+            SANDBOX_FROM_TOOLS.into(),
+            if state.shared { format!("{SANDBOX_FROM_TOOLS}{SHARED_GIT_FOLDER}").into() } else { OsString::new() },
         ];
         let earlier = state.saved.iter().flat_map(|saved| saved.commits().chain([&saved.tree]));
         let known = revisions(state.given.iter().chain([&state.baseline]).chain(earlier), []);
 
-        let mut received =
-            Capped { file: tempfile::tempfile_in(&self.folder)?, room: self.limits.pack_bytes, overflowed: false };
+        let room = self.limits.pack_bytes.min(self.limits.stored_bytes.saturating_sub(state.stored_bytes));
+        let mut received = Capped { file: tempfile::tempfile_in(&self.folder)?, room, overflowed: false };
         let ran =
             guest.run(Command::script(SAVE_SCRIPT, arguments, User::Root, View::Tools), &mut &known[..], &mut received);
         if received.overflowed {
-            return Err(Error::Refused(format!("it is over the limit of {} MiB", self.limits.pack_bytes >> 20)));
+            return Err(Error::Refused(format!("it is over the limit of {} MiB", room >> 20)));
         }
         ran?;
         received.file.rewind()?;
         let mut reader = BufReader::new(received.file);
-        let Some(saved) = read_records(&mut reader)? else { return Ok(false) };
+        let Some(mut saved) = read_records(&mut reader)? else { return Ok(false) };
+        let root = state.project.root();
+        saved.nested.retain(|path| !state.inner.iter().any(|inner| inner.project.root() == root.join(path)));
         self.admit(&mut reader, &saved)?;
-        self.keep_reachable(&saved)?;
-        self.state.saved = Some(saved);
+        if self.state.saved.as_ref() != Some(&saved) {
+            self.keep_reachable(&saved)?;
+            self.state.stored_bytes += room - received.room;
+            self.state.saved = Some(saved);
+        }
+        self.for_each_inner(|inner| inner.save(guest).map(drop))?;
         Ok(true)
     }
 
-    /// Each commit that was ever a tip gets a ref of its own, so that an agent that resets destroys nothing.
+    /// Each commit that was ever a tip, and each work tree, gets a ref of its own, so that an agent that resets destroys nothing.
     fn keep_reachable(&self, saved: &Saved) -> Result<(), Error> {
-        let mut tips: Vec<_> = saved.commits().filter(|tip| !self.state.given.contains(tip)).collect();
+        let is_new = |oid: &&Oid| !self.state.given.contains(oid) && **oid != self.state.baseline;
+        let mut tips: Vec<_> = saved.commits().chain([&saved.tree]).filter(is_new).collect();
         tips.sort();
         tips.dedup();
         if !tips.is_empty() {

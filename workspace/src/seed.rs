@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use vmrun_protocol::process::{Command, Runner, View};
 use vmrun_protocol::{File, SANDBOX_FROM_TOOLS, User};
 
-use crate::git::{Oid, os_string, quote, records, revisions};
+use crate::git::{Oid, os_string, revisions};
+use crate::settings::Settings;
 use crate::{Error, Snapshot, Workspace};
 
 /// Builds a [`Layer`]. It takes [`Layer::script_arguments`] and reads [`Workspace::with_layer_pack`].
@@ -49,11 +50,19 @@ pub struct Seed {
     pub files: Vec<File>,
     /// What to pack. `None` when the layer is up to date, and the guest has no git to run.
     revisions: Option<Vec<u8>>,
+    /// The trees of the work tree, the index, and any ignored files that were asked for.
+    trees: Vec<Oid>,
+    inner: Vec<Seed>,
 }
 
 impl Workspace {
-    /// The layer to build for `snapshot`. There is none without a commit.
+    /// The layer to build for `snapshot`. There is none without a commit, or where a whole checkout is not wanted or
+    /// not to be had.
     pub fn layer(&self, snapshot: &Snapshot) -> Result<Option<Layer>, Error> {
+        let settings = Settings::of_user(self)?;
+        if settings.is_sparse() || settings.is_partial() {
+            return Ok(None);
+        }
         let shallow = self.state.project.shared_file("shallow")?;
         Ok(snapshot.head_tree.clone().map(|tree| Layer { tree, tips: snapshot.tips(), shallow }))
     }
@@ -93,25 +102,34 @@ impl Workspace {
             "--delta-base-offset",
             "--window-memory=256m",
         ]);
-        call.stream(&mut revisions, |pack| Ok(consume(pack)?))
+        // What a partial clone lacks is left out. Where that is a fault, the guest's checkout fails and says so.
+        call.arg("--missing=allow-any").stream(&mut revisions, |pack| Ok(consume(pack)?))
     }
 
     pub fn seed(&self, snapshot: &Snapshot, layer: Option<&Layer>) -> Result<Seed, Error> {
         let tips = snapshot.tips();
-        let is_current = layer
-            .is_some_and(|layer| layer.tips == tips && layer.tree == snapshot.work && layer.tree == snapshot.staged);
-        let wanted = tips.iter().chain([&snapshot.staged, &snapshot.work]);
+        let trees: Vec<_> = [&snapshot.work, &snapshot.staged].into_iter().chain(&snapshot.ignored).cloned().collect();
+        let is_current = layer.is_some_and(|layer| layer.tips == tips && trees.iter().all(|tree| *tree == layer.tree));
         let known = layer.iter().flat_map(|layer| layer.tips.iter().chain([&layer.tree]));
-        Ok(Seed { files: self.git_files(snapshot)?, revisions: (!is_current).then(|| revisions(wanted, known)) })
+        let revisions = (!is_current).then(|| revisions(tips.iter().chain(&trees), known));
+        let mut seed = Seed { files: self.git_files(snapshot)?, revisions, trees, inner: Vec::new() };
+        for (index, snapshot) in snapshot.inner.iter().enumerate() {
+            let mut inner = self.inner(index)?.seed(snapshot, None)?;
+            seed.files.append(&mut inner.files);
+            seed.inner.push(inner);
+        }
+        Ok(seed)
     }
 
     /// Brings a new guest's project up to date, before any of the project's own code runs.
     pub fn enter(&self, seed: &Seed, guest: &dyn Runner) -> Result<(), Error> {
-        let Some(revisions) = &seed.revisions else { return Ok(()) };
-        let arguments =
-            [self.path_from_tools(""), self.state.baseline.as_str().into(), self.state.staged.as_str().into()];
-        let command = Command::script(ENTER_SCRIPT, arguments, User::Agent, View::Tools);
-        self.with_pack(revisions, |pack| guest.run(command, pack, &mut io::sink()))
+        if let Some(revisions) = &seed.revisions {
+            let arguments =
+                [self.path_from_tools("")].into_iter().chain(seed.trees.iter().map(|tree| tree.as_str().into()));
+            let command = Command::script(ENTER_SCRIPT, arguments, User::Agent, View::Tools);
+            self.with_pack(revisions, |pack| guest.run(command, pack, &mut io::sink()))?;
+        }
+        seed.inner.iter().enumerate().try_for_each(|(index, seed)| self.inner(index)?.enter(seed, guest))
     }
 
     /// The project's path under the guest's folder `prefix`, as vmrun's own tools see it.
@@ -144,6 +162,9 @@ impl Workspace {
             ),
             (b"shallow".to_vec(), project.shared_file("shallow")?),
         ];
+        if settings.is_sparse() {
+            files.push((b"info/sparse-checkout".into(), project.own_file("info/sparse-checkout")?));
+        }
         files.extend(branch.zip(snapshot.head.as_ref().map(direct)));
         files.extend(snapshot.remote_heads.iter().map(|(name, target)| (name.clone(), symbolic(target))));
         files.retain(|(_, contents)| !contents.is_empty());
@@ -152,99 +173,5 @@ impl Workspace {
             .into_iter()
             .map(|(name, contents)| File::new(folder.join(os_string(&name)), contents, User::Agent))
             .collect())
-    }
-}
-
-/// The user's git configuration, of which the guest gets a short list of keys.
-pub(crate) struct Settings(Vec<(Vec<u8>, Vec<u8>)>);
-
-impl Settings {
-    pub fn of_user(workspace: &Workspace) -> Result<Self, Error> {
-        let listed = workspace.state.project.git(&workspace.folder)?.call(["config", "--list", "-z"]).output()?;
-        let entries = records(&listed).map(|record| {
-            let mut parts = record.splitn(2, |&byte| byte == b'\n').map(<[u8]>::to_vec);
-            (parts.next().unwrap_or_default(), parts.next().unwrap_or_else(|| b"true".into()))
-        });
-        Ok(Self(entries.collect()))
-    }
-
-    fn get(&self, key: &str) -> Option<&[u8]> {
-        self.0.iter().rev().find(|(name, _)| name == key.as_bytes()).map(|(_, value)| &value[..])
-    }
-
-    /// Someone must be named, or the agent's first commit would fail.
-    pub fn identity(&self) -> (&[u8], &[u8]) {
-        let get = |key| self.get(key).filter(|value| !value.is_empty());
-        (get("user.name").unwrap_or(b"vmrun"), get("user.email").unwrap_or(b"vmrun@localhost"))
-    }
-
-    fn global_ignores(&self) -> Vec<u8> {
-        let home = std::env::home_dir().unwrap_or_default();
-        let path = match self.get("core.excludesfile") {
-            Some(path) => {
-                path.strip_prefix(b"~/").map_or_else(|| os_string(path).into(), |rest| home.join(os_string(rest)))
-            }
-            None => {
-                std::env::var_os("XDG_CONFIG_HOME").map_or_else(|| home.join(".config"), Into::into).join("git/ignore")
-            }
-        };
-        std::fs::read(path).unwrap_or_default()
-    }
-
-    fn for_guest(&self, format: &str, branch: Option<&[u8]>) -> Vec<u8> {
-        let (name, email) = self.identity();
-        let mut text = [
-            format.as_bytes(),
-            INDEX_SETTINGS.as_bytes(),
-            b"[user]\n\tname = ",
-            &quote(name),
-            b"\n\temail = ",
-            &quote(email),
-            b"\n",
-        ]
-        .concat();
-        for (key, value) in &self.0 {
-            let dot = |byte: &u8| *byte == b'.';
-            let (Some(first), Some(last)) = (key.iter().position(dot), key.iter().rposition(dot)) else { continue };
-            let (section, subject, field) =
-                (&key[..first], key.get(first + 1..last).unwrap_or_default(), &key[last + 1..]);
-            let value = match (section, field) {
-                (b"remote", b"url") if !subject.contains(&b':') => without_credentials(value),
-                (b"remote", b"fetch") if !subject.contains(&b':') => value.clone(),
-                (b"branch", b"remote" | b"merge") if Some(subject) == branch => without_credentials(value),
-                _ => continue,
-            };
-            text.extend(
-                [b"[", section, b" ", &quote(subject), b"]\n\t", field, b" = ", &quote(&value), b"\n"].concat(),
-            );
-        }
-        text
-    }
-}
-
-/// A token can be the password, the user name or part of the query. Only SSH's user name is no secret.
-fn without_credentials(url: &[u8]) -> Vec<u8> {
-    let url = String::from_utf8_lossy(url);
-    let Some((scheme, rest)) = url.split_once("://") else { return url.as_bytes().into() };
-    let (login, place) = rest.rsplit_once('@').unwrap_or(("", rest));
-    let user = login.split(':').next().filter(|user| scheme.ends_with("ssh") && !user.is_empty());
-    let place = place.split(['?', '#']).next().unwrap_or_default();
-    format!("{scheme}://{}{place}", user.map(|user| format!("{user}@")).unwrap_or_default()).into()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn g2_a_remote_keeps_its_place_and_loses_its_token() {
-        for (url, expected) in [
-            ("https://me:c@n/ary@forge.test/a.git?token=canary", "https://forge.test/a.git"),
-            ("https://canary@forge.test/a.git", "https://forge.test/a.git"),
-            ("ssh://git:canary@forge.test:22/a", "ssh://git@forge.test:22/a"),
-            ("git@forge.test:a/b.git", "git@forge.test:a/b.git"),
-        ] {
-            assert_eq!(without_credentials(url.as_bytes()), expected.as_bytes());
-        }
     }
 }

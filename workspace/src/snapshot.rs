@@ -1,12 +1,13 @@
 //! Records the project as it is now, as objects in the private repository. The user's index is only read.
 
 use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use crate::git::{Git, Oid, os_string, records};
-use crate::{Error, Project, names};
+use crate::{Error, Project, Selection, names};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Snapshot {
@@ -23,8 +24,15 @@ pub struct Snapshot {
     pub(crate) remote_heads: Vec<(Vec<u8>, Vec<u8>)>,
     /// Untracked files and edits that stay on the host because of their names.
     pub secrets: Vec<OsString>,
-    /// Untracked folders that are repositories of their own, and stay on the host too.
-    pub nested: Vec<OsString>,
+    /// Submodules that are not checked out, and so are empty inside too.
+    pub empty_submodules: Vec<OsString>,
+    /// Files that LFS manages. Inside they are pointers.
+    pub pointers: Vec<OsString>,
+    /// A tree of the ignored files that were asked for.
+    pub(crate) ignored: Option<Oid>,
+    /// The paths of repositories inside the project, and later their own snapshots.
+    pub(crate) repositories: Vec<OsString>,
+    pub(crate) inner: Vec<Snapshot>,
 }
 
 /// What `git status` reports.
@@ -41,12 +49,14 @@ struct Status {
 }
 
 impl Snapshot {
-    pub(crate) fn take(project: &Project, private: &Path) -> Result<Self, Error> {
+    pub(crate) fn take(project: &Project, selection: &Selection, private: &Path) -> Result<Self, Error> {
         let user = project.git(private)?;
         let options =
             ["--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames", "--untracked-files=all"];
-        let status =
-            parse_status(&user.call([&["status", "--ignore-submodules=dirty"], &options[..]].concat()).output()?)?;
+        let status = parse_status(
+            &user.call([&["status", "--ignore-submodules=dirty"], &options[..]].concat()).output()?,
+            selection,
+        )?;
 
         // The user's configuration says how files become objects, but the objects and the index are ours.
         let scratch = tempfile::tempdir_in(private)?;
@@ -70,12 +80,43 @@ impl Snapshot {
 
         let Status { head, branch, upstream, secrets, nested, .. } = status;
         let branch = if project.is_repository() { branch } else { Some(b"main".into()) };
-        let mut snapshot =
-            Self { head, head_tree, branch, staged, work, refs: Vec::new(), remote_heads: Vec::new(), secrets, nested };
+        let ignored = included_tree(&user, &git.with("GIT_INDEX_FILE", scratch.path().join("ignored")), selection)?;
+        let (mut repositories, empty_submodules): (Vec<_>, _) =
+            submodules(project, &user)?.into_iter().partition(|path| project.root().join(path).join(".git").exists());
+        repositories.extend(nested);
+        repositories.retain(|path| !selection.hides(path.as_bytes()));
+        let mut snapshot = Self {
+            head,
+            head_tree,
+            branch,
+            staged,
+            work,
+            secrets,
+            empty_submodules,
+            ignored,
+            repositories,
+            pointers: pointers(project, &user)?,
+            refs: Vec::new(),
+            remote_heads: Vec::new(),
+            inner: Vec::new(),
+        };
         if snapshot.head.is_some() {
             snapshot.read_refs(&user, upstream.as_deref())?;
         }
         Ok(snapshot)
+    }
+
+    /// Takes in the snapshot of the repository at `path`, with what it has to tell the user.
+    pub(crate) fn adopt(&mut self, path: &OsString, mut inner: Self) {
+        let lists = [
+            (&mut self.secrets, &mut inner.secrets),
+            (&mut self.empty_submodules, &mut inner.empty_submodules),
+            (&mut self.pointers, &mut inner.pointers),
+        ];
+        for (ours, theirs) in lists {
+            ours.extend(theirs.drain(..).map(|name| Path::new(path).join(name).into()));
+        }
+        self.inner.push(inner);
     }
 
     /// The commits and tags that the guest gets.
@@ -106,8 +147,45 @@ impl Snapshot {
     }
 }
 
+/// `git` has an empty index of its own.
+fn included_tree(user: &Git, git: &Git, selection: &Selection) -> Result<Option<Oid>, Error> {
+    let mut paths = Vec::new();
+    // A few at a time, since a command line has a limit.
+    for batch in selection.include.chunks(500) {
+        let list = user.call(["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--"]);
+        let listed = batch.iter().fold(list, |list, path| list.arg(path)).output()?;
+        let wanted = records(&listed).filter(|path| !path.ends_with(b"/") && !selection.hides(path));
+        paths.extend(wanted.flat_map(|path| [path, b"\0"].concat()));
+    }
+    if paths.is_empty() {
+        return Ok(None);
+    }
+    git.call(["update-index", "-z", "--add", "--stdin"]).feed(&paths)?;
+    git.call(["write-tree"]).oid().map(Some)
+}
+
+fn submodules(project: &Project, user: &Git) -> Result<Vec<OsString>, Error> {
+    if !project.root().join(".gitmodules").exists() {
+        return Ok(Vec::new());
+    }
+    let listed = user.call(["ls-files", "-z", "--stage"]).output()?;
+    let links = records(&listed).filter(|record| record.starts_with(b"160000 "));
+    let mut paths: Vec<_> =
+        links.filter_map(|record| record.splitn(2, |&byte| byte == b'\t').nth(1)).map(os_string).collect();
+    paths.dedup();
+    Ok(paths)
+}
+
+fn pointers(project: &Project, user: &Git) -> Result<Vec<OsString>, Error> {
+    if project.common_folder().is_none_or(|folder| !folder.join("lfs").exists()) {
+        return Ok(Vec::new());
+    }
+    let listed = user.with("GIT_LITERAL_PATHSPECS", "0").call(["ls-files", "-z", ":(attr:filter=lfs)"]).output()?;
+    Ok(records(&listed).map(os_string).collect())
+}
+
 /// Reads the format that git-status(1) calls "porcelain version 2".
-fn parse_status(output: &[u8]) -> Result<Status, Error> {
+fn parse_status(output: &[u8], selection: &Selection) -> Result<Status, Error> {
     let mut status = Status::default();
     for record in records(output) {
         let fields = |count| record.splitn(count, |&byte| byte == b' ').collect::<Vec<_>>();
@@ -129,9 +207,11 @@ fn parse_status(output: &[u8]) -> Result<Status, Error> {
             }
             _ => return Err(Error::Unusable("git's status has a form that vmrun does not know".into())),
         };
-        if let Some(folder) = path.strip_suffix(b"/") {
+        if selection.hides(path) {
+            continue;
+        } else if let Some(folder) = path.strip_suffix(b"/") {
             status.nested.push(os_string(folder));
-        } else if names::is_secret(path) {
+        } else if names::is_secret(path) && !selection.includes(path) {
             status.secrets.push(os_string(path));
         } else {
             status.staged.extend(staged.map(|entry| [&entry, path, b"\0"].concat()).unwrap_or_default());
@@ -154,7 +234,7 @@ mod tests {
         fn any_path_survives_in_each_kind_of_record(path in r"[a-c \n\t?#ü]{1,12}") {
             let oid = "1".repeat(40);
             let output = format!("# branch.oid (initial)\0? {path}\01 AM N... 0 100644 0 {oid} {oid} {path}\0u UU N... 0 0 0 0 a b c {path}\0");
-            let status = parse_status(output.as_bytes()).unwrap();
+            let status = parse_status(output.as_bytes(), &Selection::default()).unwrap();
             prop_assert_eq!(status.staged, format!("100644 {oid}\t{path}\0").into_bytes());
             prop_assert_eq!(status.unstaged, format!("{path}\0").repeat(3).into_bytes());
         }

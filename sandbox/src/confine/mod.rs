@@ -2,6 +2,7 @@
 
 mod syscalls;
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -17,8 +18,8 @@ const LANDLOCK: ABI = ABI::V6;
 
 #[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum Profile {
-    /// Opens nothing, and makes no socket but pairs.
-    Vmm,
+    /// Makes no socket but pairs, and opens nothing but what is in these folders, each with whether it may write.
+    Vmm { shared: Vec<(OsString, bool)> },
     /// Opens nothing, and makes only TCP sockets.
     Gateway,
     /// QEMU opens its files by name, so it may open just those.
@@ -44,14 +45,26 @@ fn restrict_files(profile: &Profile) -> Result<RulesetStatus> {
     let network = if *profile == Profile::Gateway { AccessNet::BindTcp.into() } else { AccessNet::from_all(LANDLOCK) };
     let handled = Ruleset::default().handle_access(AccessFs::from_all(LANDLOCK))?.handle_access(network)?;
     let mut rules = handled.scope(Scope::from_all(LANDLOCK))?.create()?;
-    if let Profile::Emulator { program_folder, readable, writable } = profile {
-        let mut allow = |path: &Path, rights: BitFlags<AccessFs>| -> Result<()> {
-            (&mut rules).add_rule(PathBeneath::new(PathFd::new(path)?, rights))?;
-            Ok(())
-        };
-        allow(program_folder, AccessFs::from_read(LANDLOCK))?;
-        readable.iter().try_for_each(|path| allow(path, AccessFs::ReadFile.into()))?;
-        writable.iter().try_for_each(|path| allow(path, AccessFs::ReadFile | AccessFs::WriteFile))?;
+    let mut allow = |path: &Path, rights: BitFlags<AccessFs>| -> Result<()> {
+        (&mut rules).add_rule(PathBeneath::new(PathFd::new(path)?, rights))?;
+        Ok(())
+    };
+    match profile {
+        Profile::Gateway => {}
+        Profile::Vmm { shared } => {
+            let never = AccessFs::Execute | AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev;
+            for (folder, writable) in shared {
+                allow(
+                    folder.as_ref(),
+                    if *writable { AccessFs::from_all(LANDLOCK) } else { AccessFs::from_read(LANDLOCK) } & !never,
+                )?;
+            }
+        }
+        Profile::Emulator { program_folder, readable, writable } => {
+            allow(program_folder, AccessFs::from_read(LANDLOCK))?;
+            readable.iter().try_for_each(|path| allow(path, AccessFs::ReadFile.into()))?;
+            writable.iter().try_for_each(|path| allow(path, AccessFs::ReadFile | AccessFs::WriteFile))?;
+        }
     }
     Ok(rules.restrict_self()?.ruleset)
 }

@@ -27,6 +27,17 @@ const COMMON: &[c_long] = &[
 
 const DISKS: &[c_long] = &[SYS_pread64, SYS_pwrite64, SYS_fdatasync, SYS_fallocate];
 
+#[rustfmt::skip]
+const READING_SHARES: &[c_long] = &[
+    SYS_openat, SYS_statx, SYS_getdents64, SYS_readlinkat, SYS_fstatfs, SYS_fsync, SYS_inotify_add_watch, SYS_inotify_rm_watch,
+];
+
+/// Landlock does not cover modes and times, so a VMM that is taken over can change those of the user's other files.
+#[rustfmt::skip]
+const WRITING_SHARES: &[c_long] = &[
+    SYS_mkdirat, SYS_mknodat, SYS_symlinkat, SYS_linkat, SYS_unlinkat, SYS_renameat2, SYS_ftruncate, SYS_fchmodat, SYS_utimensat,
+];
+
 const GATEWAY: &[c_long] = &[SYS_connect, SYS_getsockopt, SYS_setsockopt];
 
 /// What the loader and QEMU need besides. Landlock limits `execve` and `openat` to QEMU's own files, and QEMU gives
@@ -63,7 +74,13 @@ pub fn filter(profile: &Profile) -> Result<BpfProgram> {
     allowed.when(SYS_mmap, &[no_execute])?;
     allowed.when(SYS_mprotect, &[no_execute])?;
     match profile {
-        Profile::Vmm => {
+        Profile::Vmm { shared } => {
+            if !shared.is_empty() {
+                allowed.always(READING_SHARES);
+            }
+            if shared.iter().any(|(_, writable)| *writable) {
+                allowed.always(WRITING_SHARES);
+            }
             allowed.always(DISKS);
             allowed.when(SYS_ioctl, &[&[(1, u32::MAX, KVM_RUN)]])?;
             // A datagram socket could send to any named one, even as half of a pair.

@@ -52,6 +52,7 @@ impl Builder {
             kernel: images.store.blob(&kernel.image),
             initramfs: needs.initramfs.into_iter().chain([images.store.blob(&kernel.modules)]).collect(),
             disks: needs.disks,
+            shares: &[],
             network: needs.network,
             folder: draft.folder(),
         })?;

@@ -85,7 +85,7 @@ impl<'a> Images<'a> {
             self.progress,
             |_| true,
             |draft| {
-                let mut package = agent.package.fetch(&self.npm_registry()?, &draft.downloads(), self.progress)?;
+                let mut package = agent.package.fetch(&self.npm_registries()?, &draft.downloads(), self.progress)?;
                 self.progress.step(&format!("Installing {}", agent.title), Size::Unknown);
                 let builder = Builder::for_layer(self, base, draft)?;
                 builder.make_layer(draft, recipe::agent(&agent.name, &agent.program), &mut package, |_| ())

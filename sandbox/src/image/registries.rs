@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use url::Url;
 use vmrun_gateway::Rule;
@@ -24,7 +24,8 @@ const NPM_AUDIT: &str = "/*-/npm/v1/security/advisories/bulk";
 
 #[derive(Serialize, Deserialize)]
 struct Learned {
-    npm_registry: Option<Url>,
+    /// The one that npm uses, and then its default if that is another.
+    npm_registries: Vec<Url>,
     downloads: Vec<Download>,
     /// When a client failed, if one did.
     failed_at: Option<Duration>,
@@ -39,13 +40,13 @@ impl Images<'_> {
     /// Where the clients were seen to go.
     pub fn learned_registries(&self) -> Result<Vec<Download>> {
         let learned = self.learn()?;
-        let npm = downloads_from(learned.npm_registry.iter(), false).into_iter();
+        let npm = downloads_from(learned.npm_registries.iter().take(1), false).into_iter();
         let audit = npm.map(|npm| Download { rule: npm.rule.narrowed(&["POST"], Some(NPM_AUDIT)), ..npm });
         Ok(learned.downloads.into_iter().chain(audit).collect())
     }
 
-    pub(super) fn npm_registry(&self) -> Result<Url> {
-        self.learn()?.npm_registry.context("npm did not say where its registry is")
+    pub(super) fn npm_registries(&self) -> Result<Vec<Url>> {
+        Ok(self.learn()?.npm_registries)
     }
 
     fn learn(&self) -> Result<Learned> {
@@ -59,19 +60,21 @@ impl Images<'_> {
             let files = guest_files::for_network(&network.trust, &self.mirrors);
             let builder =
                 Builder::on_base(self, base, draft, Needs { network: Some(channel), files, ..Needs::default() })?;
-            let (mut npm_registry, mut failed_at) = (None, None);
+            let (mut npm_registries, mut failed_at) = (Vec::new(), None);
             for client in ["npm", "pip"] {
                 let mut probe = recipe::probe(client);
                 probe
                     .environment
                     .extend(guest_files::network_variables().map(|(name, value)| (name.into(), value.into())));
-                if builder.try_run(probe, &mut io::empty(), |line| npm_registry = line.parse().ok()).is_err() {
+                if builder.try_run(probe, &mut io::empty(), |line| npm_registries.extend(line.parse::<Url>())).is_err()
+                {
                     self.progress
                         .note(&format!("{client} cannot reach its registry from here; vmrun tries again in an hour"));
                     failed_at = Some(crate::since_epoch());
                 }
             }
-            Ok(Learned { npm_registry, downloads: reached(network), failed_at })
+            npm_registries.dedup();
+            Ok(Learned { npm_registries, downloads: reached(network), failed_at })
         })
     }
 

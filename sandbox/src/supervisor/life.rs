@@ -1,6 +1,7 @@
 //! One run of a sandbox, from boot to the decision to keep or remove it.
 
 use std::os::unix::net::UnixStream;
+use std::{io, thread};
 
 use anyhow::{Context, Result};
 use vmrun_protocol::process::Exit;
@@ -8,10 +9,12 @@ use vmrun_protocol::{Request, disk, frame};
 use vmrun_vmm::{Access, Disk};
 use vmrun_workspace::Workspace;
 
-use super::{Launch, Report, Summary, Work, relay};
+use super::control::{self, Order};
+use super::keeper::Keeper;
+use super::{Launch, Report, Summary, relay};
 use crate::machine::{Boot, Machine};
 use crate::network::Network;
-use crate::state::{Record, Sandbox};
+use crate::state::Sandbox;
 use crate::{Advice, guest_files};
 
 struct Running {
@@ -20,32 +23,14 @@ struct Running {
     workspace: Workspace,
 }
 
+/// The lock goes on return, before the terminal hears, so that the next command finds the sandbox stopped.
 pub fn run(sandbox: Sandbox, mut launch: Launch, terminal: &UnixStream) -> Summary {
-    let is_new = launch.seed.is_some();
-    let (exit, work, troubles, kept) = match start(&sandbox, &mut launch) {
-        Err(error) => (Err(error), Work::None, Vec::new(), !is_new),
-        Ok(Running { mut machine, network, mut workspace }) => {
-            let exit = relay::run(&machine, launch.command, terminal).map_err(|error| machine.explain(error));
-            let _ = frame::write(terminal, &Report::Ended);
-            let work = bring_back(&machine, &exit, &mut workspace, &launch.record);
-            let troubles = network.stop().troubles.into_values().collect();
-            launch.record.workspace = workspace.state;
-            launch.record.unreturned = match &work {
-                Work::Returned(returned) => !returned.is_complete(),
-                Work::Stuck(_) => true,
-                Work::None | Work::Deleted => false,
-            };
-            let kept = launch.keep || launch.record.unreturned;
-            let stopped = if kept && exit.is_ok() { machine.power_off() } else { Ok(()) };
-            let stored = if kept { sandbox.write(&launch.record) } else { Ok(()) };
-            (exit.and_then(|exit| stopped.and(stored).map(|()| exit)), work, troubles, kept)
-        }
-    };
-    let (name, repository) = (sandbox.name.clone(), sandbox.path("repository"));
-    // The lock goes on return, before the terminal hears, so that the next command finds the sandbox stopped.
-    let removed = if kept { Ok(()) } else { sandbox.remove() };
-    let exit = exit.and_then(|exit| removed.map(|()| exit)).map_err(|error| Advice::of(&error));
-    Summary { name, exit, work, troubles, kept, repository }
+    let mut summary = Summary::new(sandbox.name.clone());
+    summary.kept = launch.seed.is_none();
+    let exit = start(&sandbox, &mut launch).and_then(|running| live(&sandbox, launch, running, terminal, &mut summary));
+    let removed = if summary.kept { Ok(()) } else { sandbox.remove() };
+    summary.exit = exit.and_then(|exit| removed.map(|()| exit)).map_err(|error| Advice::of(&error));
+    summary
 }
 
 fn start(sandbox: &Sandbox, launch: &mut Launch) -> Result<Running> {
@@ -59,6 +44,7 @@ fn start(sandbox: &Sandbox, launch: &mut Launch) -> Result<Running> {
         kernel: sandbox.path("kernel"),
         initramfs: vec![sandbox.path("modules")],
         disks: read_only.chain([writable]).collect(),
+        shares: &launch.record.shares,
         network: Some(channel),
         folder: sandbox.folder(),
     })?;
@@ -70,19 +56,62 @@ fn start(sandbox: &Sandbox, launch: &mut Launch) -> Result<Running> {
     if let Some(seed) = &launch.seed {
         workspace.enter(seed, &machine).context("cannot bring the project up to date in the sandbox")?;
     }
+    machine.mount(&launch.record.shares)?;
     // From here on the disk may hold work, whatever becomes of this process.
-    launch.record.unreturned = true;
+    (launch.record.unreturned, launch.record.all_saved) = (true, false);
     sandbox.write(&launch.record)?;
     Ok(Running { machine, network, workspace })
 }
 
-fn bring_back(machine: &Machine, exit: &Result<Exit>, workspace: &mut Workspace, record: &Record) -> Work {
-    if exit.is_err() {
-        return Work::Stuck("the machine stopped before it was saved".into());
-    }
-    let mut attempt = || -> Result<Work> {
-        machine.ask(&Request::EndProcesses)?;
-        Ok(if workspace.save(machine)? { Work::Returned(workspace.give_back(&record.branch)?) } else { Work::Deleted })
+fn live(
+    sandbox: &Sandbox,
+    launch: Launch,
+    running: Running,
+    terminal: &UnixStream,
+    summary: &mut Summary,
+) -> Result<Exit> {
+    let (
+        Launch { mut record, command, save_interval, sync_first, keep, .. },
+        Running { mut machine, network, mut workspace },
+    ) = (launch, running);
+    summary.kept = true;
+    let mut keeper = Keeper { sandbox, record: &mut record, workspace: &mut workspace, machine: &machine };
+    summary.synced = sync_first.then(|| keeper.perform(Order::Sync).map_err(|error| Advice::of(&error)));
+    let (orders, (stop, stop_keeper)) = (control::listen(&sandbox.lock)?, io::pipe()?);
+    let exit = thread::scope(|scope| {
+        scope.spawn(move || keeper.run(&orders, save_interval, &stop));
+        let exit = relay::run(&machine, command, terminal);
+        let _ = frame::write(terminal, &Report::Ended);
+        drop(stop_keeper);
+        exit
+    });
+    let exit = exit.map_err(|error| machine.explain(error));
+
+    // Whatever becomes of the last save, the one before it still comes back.
+    summary.stuck = match exit.is_ok().then(|| last_save(&machine, &mut workspace)) {
+        Some(Ok(true)) => None,
+        Some(Ok(false)) => Some("the project was deleted or moved inside the sandbox; yours is untouched".into()),
+        Some(Err(error)) => Some(format!("{error:#}")),
+        None => Some("the machine stopped before its latest work was saved".into()),
     };
-    attempt().unwrap_or_else(|error| Work::Stuck(format!("{error:#}")))
+    match workspace.give_back(&record.branch) {
+        Ok(returned) => summary.returned = returned,
+        Err(error) => summary.stuck = Some(error.to_string()),
+    }
+    let tally = network.stop();
+    (summary.troubles, summary.gateway_died) = (tally.troubles.into_values().collect(), tally.died);
+    record.workspace = workspace.state;
+    record.all_saved = summary.stuck.is_none();
+    record.unreturned = summary.stuck.is_some() || !summary.returned.is_complete();
+    summary.kept = keep || record.unreturned;
+    if summary.kept {
+        sandbox.write(&record)?;
+        exit.is_ok().then(|| machine.power_off()).transpose()?;
+    }
+    exit
+}
+
+fn last_save(machine: &Machine, workspace: &mut Workspace) -> Result<bool> {
+    machine.ask(&Request::EndProcesses)?;
+    Ok(workspace.save(machine)?)
 }

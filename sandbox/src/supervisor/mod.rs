@@ -2,6 +2,8 @@
 //!
 //! It boots the machine and the gateway, relays one command, saves the project, and keeps or removes the sandbox.
 
+pub(crate) mod control;
+mod keeper;
 mod life;
 mod relay;
 
@@ -9,9 +11,9 @@ use std::fs::File;
 use std::io::{self, BufReader};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::process::Child;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -20,7 +22,7 @@ use vmrun_gateway::policy::Policy;
 use vmrun_protocol::frame;
 use vmrun_protocol::process::{Command, Exit, Input, Stream, Streams};
 use vmrun_rootfs::registries::Mirrors;
-use vmrun_workspace::{Returned, Seed};
+use vmrun_workspace::{Merged, Returned, Seed};
 
 use crate::machine::Hardware;
 use crate::role::Role;
@@ -52,6 +54,9 @@ pub(crate) struct Launch {
     pub seed: Option<Seed>,
     pub files: Vec<vmrun_protocol::File>,
     pub command: Command,
+    pub save_interval: Duration,
+    /// Whether to merge the user's newer work in before the command runs.
+    pub sync_first: bool,
     /// Whether the sandbox stays even when all its work has come back.
     pub keep: bool,
 }
@@ -74,22 +79,20 @@ pub struct Summary {
     pub name: Name,
     /// How the command ended, or why that is not known.
     pub exit: Result<Exit, Advice>,
-    pub work: Work,
+    pub synced: Option<Result<Merged, Advice>>,
+    pub returned: Returned,
+    /// Why the latest work is still only on the sandbox's disk, if it is.
+    pub stuck: Option<String>,
     pub troubles: Vec<Trouble>,
+    pub gateway_died: Option<String>,
     pub kept: bool,
-    /// The private repository, where work that is not on the branch can be fetched.
-    pub repository: PathBuf,
 }
 
-#[derive(Serialize, Deserialize)]
-pub enum Work {
-    /// The sandbox never ran anything.
-    None,
-    Returned(Returned),
-    /// The project was deleted inside the sandbox.
-    Deleted,
-    /// It is still on the sandbox's disk, for this reason.
-    Stuck(String),
+impl Summary {
+    fn new(name: Name) -> Self {
+        let (exit, returned) = (Ok(Exit::Code(0)), Returned::default());
+        Self { name, exit, synced: None, returned, stuck: None, troubles: Vec::new(), gateway_died: None, kept: false }
+    }
 }
 
 /// The terminal's end of the socket to a supervisor.

@@ -9,6 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use rustix::event::{PollFd, PollFlags, poll};
 use vmrun_protocol::process::{Command, Exit, Input, Output};
 use vmrun_protocol::{Request, frame};
 
@@ -22,8 +23,10 @@ pub fn run(machine: &Machine, command: Command, terminal: &UnixStream) -> Result
     let guest = machine.send(&Request::Run(command))?;
     guest.set_write_timeout(None)?;
     let hung_up = Arc::new(AtomicBool::new(false));
-    let (from_terminal, to_guest, flag) = (terminal.try_clone()?, guest.try_clone()?, hung_up.clone());
-    thread::spawn(move || pass_input(from_terminal, &to_guest, &flag));
+    let ends = Arc::new((terminal.try_clone()?, guest.try_clone()?));
+    let (watched, flag) = (ends.clone(), hung_up.clone());
+    thread::spawn(move || pass_input(&ends.0, &ends.1));
+    thread::spawn(move || end_after_hang_up(&watched.0, &watched.1, &flag));
 
     // A terminal that has gone is noticed by the other thread.
     let tell = |report| drop(frame::write(terminal, &report));
@@ -42,14 +45,18 @@ pub fn run(machine: &Machine, command: Command, terminal: &UnixStream) -> Result
     exit
 }
 
-fn pass_input(terminal: UnixStream, guest: &UnixStream, hung_up: &AtomicBool) {
+fn pass_input(terminal: &UnixStream, guest: &UnixStream) {
     let mut reader = BufReader::new(terminal);
     while let Ok(input) = frame::read::<Input>(&mut reader) {
         let _ = frame::write(guest, &input);
     }
+    let _ = frame::write(guest, &Input::Signal(libc::SIGHUP));
+}
+
+/// This has a thread of its own, because a guest that does not read can hold up the one that passes input.
+fn end_after_hang_up(terminal: &UnixStream, guest: &UnixStream, hung_up: &AtomicBool) {
+    let _ = rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(terminal, PollFlags::RDHUP)], None));
     hung_up.store(true, Ordering::SeqCst);
-    let _ =
-        guest.set_write_timeout(Some(HANG_UP_GRACE)).and_then(|()| frame::write(guest, &Input::Signal(libc::SIGHUP)));
     thread::sleep(HANG_UP_GRACE);
     let _ = guest.shutdown(Shutdown::Both);
 }

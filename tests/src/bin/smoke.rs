@@ -24,6 +24,7 @@ fn main() -> ExitCode {
         kernel: kernel.into(),
         initramfs: vec![initramfs.into()],
         disks: vec![Disk { serial: "sample".into(), path: disk.into(), access: Access::ReadOnly }],
+        shares: &[],
         network: None,
         folder: &std::env::temp_dir(),
     };

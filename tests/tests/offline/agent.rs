@@ -27,7 +27,7 @@ fn claude_commits_to_a_new_branch_and_never_holds_the_key() {
     });
     user.route(model::HOST, &mock);
     user.set("ANTHROPIC_API_KEY", KEY);
-    let mut vmrun = user.spawn(&["claude", "--name", "fix", "-p", "add a line"]);
+    let mut vmrun = user.spawn(&["claude", "--name", "fix", "-e", "ANTHROPIC_API_KEY", "-p", "add a line"]);
     drop(vmrun.child.stdin.take());
 
     eventually("the tool's result", || {

@@ -44,7 +44,7 @@ fn root_reads_no_host_file_and_reaches_only_what_is_allowed() {
     ];
     assert_eq!(ran.ok(), expected.join("\n"));
     ran.says(0, "refused refused.test: this host is not allowed; to allow it, add --allow refused.test");
-    ran.says(0, "left out because their names suggest secrets: .env");
+    ran.says(0, "left out because their names suggest secrets (--include adds one): .env");
     assert_eq!((allowed.connections(), refused.connections()), (1, 0));
     assert!(host_service.accept().is_err());
 }

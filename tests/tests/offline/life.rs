@@ -5,13 +5,13 @@ use vmrun_tests::user::User;
 use vmrun_tests::{eventually, processes};
 
 #[test]
-fn work_comes_back_when_the_terminal_is_killed() {
+fn work_comes_back_when_the_terminal_closes_on_a_command_that_ignores_it() {
     let user = User::with_repository();
     let mut vmrun =
         user.spawn(&["run", "--", "sh", "-c", "trap '' HUP; echo late > notes.txt; echo ready; sleep 1000"]);
     assert_eq!(vmrun.line(), "ready");
     let started = processes::descendants(vmrun.child.id());
-    processes::signal(vmrun.child.id(), Signal::KILL);
+    processes::signal(vmrun.child.id(), Signal::HUP);
     eventually("all processes to end", || started.iter().all(processes::Process::is_gone).then_some(()));
     assert_eq!(user.shell("git show $(git branch --list 'vmrun/*'):notes.txt"), "late");
     assert!(user.sandboxes().is_empty());

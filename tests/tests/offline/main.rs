@@ -6,3 +6,4 @@ mod isolation;
 mod life;
 mod machine;
 mod project;
+mod share;

@@ -1,6 +1,9 @@
 //! The project's way in and back, through a real machine. `workspace/tests` has the edge cases.
 
+use std::io::Write;
+
 use vmrun_tests::user::User;
+use vmrun_tests::{eventually, processes};
 
 #[test]
 fn deleting_the_project_inside_harms_nothing_outside() {
@@ -9,7 +12,7 @@ fn deleting_the_project_inside_harms_nothing_outside() {
     let fingerprint = "find . -type f -print0 | sort -z | xargs -0 sha256sum";
     let before = user.shell(fingerprint);
     let ran = user.inside(&[], "test -d .git; project=$PWD; cd; sudo rm -rf \"$project\"; test ! -e \"$project\"");
-    ran.says(0, "the project was deleted inside the sandbox");
+    ran.says(125, "the project was deleted or moved inside the sandbox");
     assert_eq!(user.shell(fingerprint), before);
     assert_eq!(user.inside(&[], "cat *; git log --format=%s").ok(), "draft\nfirst\nfirst");
 }
@@ -35,4 +38,57 @@ fn a_later_start_adds_what_changed_to_the_cached_layer() {
         user.shell("git ls-tree -r --full-tree --name-only $(git branch --list 'vmrun/*')"),
         "moved/kept\nmoved/new\nnotes.txt"
     );
+}
+
+#[test]
+fn diff_apply_and_sync_work_on_a_running_sandbox_and_on_a_stopped_one() {
+    let user = User::with_repository();
+    user.shell("echo /cache > .gitignore; seq 9 > list; git add .; git commit -qm list; mkdir cache; echo warm > cache/x; echo x > private");
+    let script = "cat cache/x; test ! -e private; sed -i s/1/one/ list; mkdir .vscode; touch .vscode/tasks.json; echo ready; read -r; xargs < list";
+    let options = ["--name", "pair", "--branch", "topic/pair", "--include", "cache", "--hide", "private"];
+    let mut vmrun = user.spawn(&[&["run"], &options[..], &["--", "bash", "-ec", script]].concat());
+    assert_eq!([vmrun.line(), vmrun.line()], ["warm", "ready"]);
+    assert!(user.vmrun(&["diff"]).ok().contains("-1\n+one"));
+    user.shell("sed -i s/9/nine/ list");
+    user.vmrun(&["apply"]).says(0, "left .vscode/tasks.json alone");
+    assert_eq!(user.shell("xargs < list; ls -d .v* 2>/dev/null || true"), "one 2 3 4 5 6 7 8 nine");
+    user.vmrun(&["sync"]).says(0, "synced 1 file");
+    writeln!(vmrun.child.stdin.take().unwrap()).unwrap();
+    let ran = vmrun.finish();
+    assert_eq!(ran.ok(), "one 2 3 4 5 6 7 8 nine");
+    ran.says(0, "on the branch topic/pair");
+    ran.says(0, "look at: .vscode/tasks.json");
+
+    user.shell("echo later > notes.txt");
+    user.vmrun(&["sync", "pair"]).says(0, "synced 1 file");
+    user.vmrun(&["apply", "pair", "--", ".vscode/tasks.json"]).says(0, "applied 1 file");
+    assert_eq!(user.vmrun(&["diff", "--json"]).ok(), "[]");
+    user.inside(&["--name", "pair", "--hide", "other"], "true").says(125, "--hide cannot change");
+    user.inside(&["--hide", "list"], "true").says(125, "the history would reveal it");
+    user.inside(&["--branch", "main"], "true").says(125, "the branch main exists");
+}
+
+#[test]
+fn work_that_was_saved_on_the_timer_comes_back_when_the_machine_is_killed() {
+    let user = User::with_repository();
+    user.configure("save-interval = 2");
+    let mut vmrun = user.spawn(&[
+        "run",
+        "--name",
+        "timer",
+        "--",
+        "sh",
+        "-c",
+        "echo saved > notes.txt; git commit -qam timer; echo ready; sleep 1000",
+    ]);
+    assert_eq!(vmrun.line(), "ready");
+    let private = user.sandboxes()[0].join("repository");
+    eventually("a save", || {
+        user.shell(&format!("git -C '{}' log --all --format=%s", private.display())).contains("timer").then_some(())
+    });
+    let machine =
+        processes::descendants(vmrun.child.id()).into_iter().find(|process| process.runs_the_guest()).unwrap();
+    processes::signal(machine.id, rustix::process::Signal::KILL);
+    vmrun.finish().says(125, "1 commit on the branch vmrun/timer");
+    assert_eq!(user.shell("git show vmrun/timer:notes.txt"), "saved");
 }

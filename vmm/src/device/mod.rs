@@ -4,6 +4,7 @@
 //! length from the guest sizes a buffer. A chain can have 65,535 descriptors at most.
 
 pub mod block;
+pub mod fs;
 mod lifecycle;
 mod ring;
 pub mod rng;

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use crate::share::TAG;
 use crate::{Access, KERNEL_COMMAND_LINE, Spec};
 
 pub const PROGRAM: &str = "qemu-system-x86_64";
@@ -14,9 +15,10 @@ pub const PROGRAM: &str = "qemu-system-x86_64";
 pub const FIRMWARE: [&str; 4] = ["qboot.rom", "pvh.bin", "linuxboot_dma.bin", "kvmvapic.bin"];
 
 /// The command that runs `spec`. `folder` holds [`PROGRAM`], [`FIRMWARE`], and the libraries and loader that it was
-/// built for, so the host's own do not matter. The command must inherit `vhost_socket`, and writes the serial port
+/// built for, so the host's own do not matter. The command must inherit the sockets that lead to [`super::Devices`], and
+/// writes the serial port
 /// to its standard output.
-pub fn command(folder: &Path, spec: &Spec, vhost_socket: RawFd) -> Command {
+pub fn command(folder: &Path, spec: &Spec, vhost_sockets: &[RawFd]) -> Command {
     let mut command = Command::new(folder.join("ld-linux-x86-64.so.2"));
     // Relative paths, because a search path cannot hold every character that a folder's name can.
     command.current_dir(folder).args(["--inhibit-cache", "--library-path", ".", &format!("./{PROGRAM}")]);
@@ -31,8 +33,6 @@ pub fn command(folder: &Path, spec: &Spec, vhost_socket: RawFd) -> Command {
         .args(["-cpu", "max,-svm,-la57", "-smp", &spec.cpus.to_string(), "-m", &memory])
         .args(["-object", &format!("memory-backend-memfd,id=ram,size={memory},share=on")])
         .args(["-global", "virtio-mmio.force-legacy=false"])
-        .args(["-chardev", &format!("socket,id=vsock,fd={vhost_socket}")])
-        .args(["-device", "vhost-user-vsock-device,chardev=vsock"])
         .args(["-device", "virtio-rng-device"])
         // An emulated CPU does not speculate, so the guest's defences against that only cost time.
         .args(["-append", &format!("{KERNEL_COMMAND_LINE} mitigations=off tsc=reliable tsc_early_khz={}", tsc_khz())])
@@ -40,6 +40,11 @@ pub fn command(folder: &Path, spec: &Spec, vhost_socket: RawFd) -> Command {
         .arg(&spec.kernel)
         .arg("-initrd")
         .arg(&spec.initramfs);
+    let devices = ["vhost-user-vsock-device".into(), format!("vhost-user-fs-device,tag={TAG},queue-size=1024")];
+    for (socket, device) in vhost_sockets.iter().zip(devices) {
+        command.args(["-chardev", &format!("socket,id=socket{socket},fd={socket}")]);
+        command.args(["-device", &format!("{device},chardev=socket{socket}")]);
+    }
     for disk in &spec.disks {
         let serial = &disk.serial;
         let access = match disk.access {

@@ -15,8 +15,10 @@ use self::mmio::Transport;
 use self::vcpu::Bus;
 use crate::device::Slot;
 use crate::device::block::Block;
+use crate::device::fs::FileServer;
 use crate::device::rng::Rng;
 use crate::device::vsock::Vsock;
+use crate::share::Shares;
 use crate::{Doing, Error, Spec, Stop, VsockChannels};
 
 pub struct Machine {
@@ -27,7 +29,12 @@ pub struct Machine {
 
 impl Machine {
     /// Builds the machine and loads its kernel. What the guest writes to its serial port goes to `console`.
-    pub fn new(spec: &Spec, vsock: VsockChannels, console: Box<dyn Write + Send>) -> Result<Self, Error> {
+    pub fn new(
+        spec: &Spec,
+        vsock: VsockChannels,
+        shares: Option<Shares>,
+        console: Box<dyn Write + Send>,
+    ) -> Result<Self, Error> {
         let kvm = Kvm::new().doing("open /dev/kvm")?;
         x86::check_host(&kvm, spec)?;
         let vm = create_vm(&kvm)?;
@@ -40,6 +47,7 @@ impl Machine {
         for disk in &spec.disks {
             slots.push(Slot::new(Block::open(disk)?));
         }
+        slots.extend(shares.map(FileServer::new).transpose()?.map(Slot::new));
         let places = x86::device_places(slots.len())?;
         let devices = slots
             .into_iter()

@@ -1,4 +1,4 @@
-use vmrun_workspace::Project;
+use vmrun_workspace::{Project, Selection};
 
 use crate::world::{ONE_COMMIT, World};
 
@@ -95,4 +95,81 @@ fn g2_a_layer_is_reused_only_if_it_holds_no_other_history() {
     assert!(workspace.can_reuse(&first, &side));
     let (main, workspace) = layer_after("git checkout -q main");
     assert!(!workspace.can_reuse(&side, &main));
+}
+
+#[test]
+fn an_ignored_path_goes_in_when_asked_and_a_hidden_one_stays_out() {
+    let world = World::new(ONE_COMMIT);
+    world.host("echo /build > .gitignore; mkdir build data; echo 1 | tee build/in build/out.csv data/x .env shown");
+    let selection = |hide: &str| Selection {
+        include: vec!["build".into(), ".env".into()],
+        hide: vec!["*.csv".into(), hide.into()],
+    };
+    let mut sandbox = world.start_with(selection("data")).unwrap();
+    assert_eq!(
+        sandbox.agent("find . -type f -not -path './.git/*' | sort | xargs"),
+        "./.env ./.gitignore ./a ./b ./build/in ./shown"
+    );
+    assert!(sandbox.finish().changes.is_none());
+
+    world.host("git add data; git commit -qm data; git rm -qr --cached data; git commit -qm gone");
+    assert!(world.start_with(selection("data")).err().unwrap().to_string().contains("the history would reveal it"));
+}
+
+#[test]
+fn r5_submodules_and_nested_repositories_are_filled_and_their_work_returns_to_them() {
+    let world = World::new(&format!(
+        "mkdir $OUTSIDE/lib; (cd $OUTSIDE/lib; {ONE_COMMIT}); {ONE_COMMIT}; git submodule -q add $OUTSIDE/lib lib
+         git submodule -q add $OUTSIDE/lib empty; git commit -qm lib; git submodule -q deinit empty
+         git clone -q $OUTSIDE/lib plain; echo edit > lib/b; echo canary > lib/.env"
+    ));
+    let mut sandbox = world.start();
+    assert_eq!(
+        (&sandbox.snapshot.empty_submodules[..], &sandbox.snapshot.secrets[..]),
+        (&["empty".into()][..], &["lib/.env".into()][..])
+    );
+    assert_eq!(sandbox.agent("cat lib/* plain/a; git status --short"), "a\nedit\na\n m lib\n?? plain/");
+    let untouched = sandbox.finish();
+    assert!(untouched.is_complete() && untouched.inner.iter().all(|(_, inner)| inner.changes.is_none()));
+
+    sandbox.agent("echo new > lib/a; git -C lib commit -qam inner; git commit -qam outer; echo new > plain/a");
+    assert!(sandbox.finish().is_complete());
+    assert_eq!(
+        world.host("git -C lib show $(git rev-parse vmrun/test:lib):a; git -C plain show vmrun/test:a"),
+        "new\nnew"
+    );
+}
+
+#[test]
+fn partial_and_sparse_clones_keep_their_shape() {
+    let source = format!(
+        "mkdir $OUTSIDE/source; (cd $OUTSIDE/source; {ONE_COMMIT}; git config uploadpack.allowFilter true
+         mkdir in out; echo 1 > in/x; echo 2 > out/x; echo newer > a; git add .; git commit -qm two)"
+    );
+    let partial = "git clone -q --filter=blob:none file://$OUTSIDE/source .";
+    let sparse = "git sparse-checkout set in";
+    for (script, files) in [
+        (partial.into(), "a b in out"),
+        (format!("git clone -q $OUTSIDE/source .; {sparse}"), "a b in"),
+        (format!("{partial} --sparse; {sparse}"), "a b in"),
+    ] {
+        let world = World::new(&format!("{source}; {script}"));
+        let mut sandbox = world.start();
+        assert_eq!(
+            sandbox.agent("ls | xargs; git status --short; git rev-list --count HEAD"),
+            format!("{files}\n2"),
+            "{script}"
+        );
+        sandbox.agent("echo 3 > in/x; git commit -qam agent; echo 4 > in/y");
+        sandbox.finish();
+        assert_eq!(world.host("git diff --name-only --no-renames main vmrun/test"), "in/x\nin/y", "{script}");
+    }
+}
+
+#[test]
+fn r6_files_that_are_only_pointers_inside_are_listed() {
+    let world = World::new(&format!("echo '*.bin filter=lfs' > .gitattributes; touch big.bin; {ONE_COMMIT}"));
+    assert!(world.start().snapshot.pointers.is_empty());
+    world.host("mkdir .git/lfs");
+    assert_eq!(world.start().snapshot.pointers, ["big.bin"]);
 }

@@ -64,7 +64,14 @@ fn g3_malformed_objects_are_refused_and_leave_no_trace() {
 
 #[test]
 fn g4_a_small_pack_cannot_expand_without_limit() {
-    let limits = Limits { pack_bytes: 100_000, objects: 100, unpacked_bytes: 1 << 20, paths: 1000, depth: 50 };
+    let limits = Limits {
+        pack_bytes: 100_000,
+        stored_bytes: 1 << 20,
+        objects: 100,
+        unpacked_bytes: 1 << 20,
+        paths: 1000,
+        depth: 50,
+    };
     assert!(offer(HONEST, limits).unwrap());
     let repeat = |count: u32, entries: &str| {
         format!("{HONEST}; for _ in $(seq {count}); do tree=$({{ {entries}; }} | object tree); done")

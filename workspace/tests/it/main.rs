@@ -2,5 +2,6 @@
 
 mod going_in;
 mod hostile;
+mod merging;
 mod returning;
 mod world;

@@ -90,3 +90,51 @@ fn g1_r3_no_hook_or_setting_of_either_repository_runs() {
     world.host("git branch hooks-do-work");
     assert!(marker.exists());
 }
+
+#[test]
+fn a_committed_repository_and_another_work_tree_keep_the_sandbox() {
+    let world = World::new(ONE_COMMIT);
+    let mut sandbox = world.start();
+    sandbox.agent("git worktree add -q --detach ../other");
+    assert!(sandbox.finish().is_complete());
+    sandbox.agent("git clone -q . inner; git add inner 2>&1; git commit -qm inner; git -C ../other commit -qm there --allow-empty");
+    let returned = sandbox.finish();
+    assert_eq!((returned.nested, returned.set_aside.len()), (vec!["inner".to_owned()], 1));
+}
+
+#[test]
+fn a_commit_that_was_saved_and_then_reset_away_can_still_be_fetched() {
+    let world = World::new(ONE_COMMIT);
+    let mut sandbox = world.start();
+    let lost = sandbox.agent("echo precious > a; git commit -qam good; git rev-parse HEAD");
+    sandbox.save();
+    sandbox.agent("git reset -q --hard HEAD~");
+    let private = sandbox.finish().repository;
+    assert_eq!(world.host(&format!("git fetch -q {private} refs/saved/{lost}; git show FETCH_HEAD:a")), "precious");
+}
+
+#[test]
+fn g6_changes_that_would_act_on_the_host_arrive_and_are_flagged() {
+    let world = World::new(ONE_COMMIT);
+    let mut sandbox = world.start();
+    sandbox.agent(
+        "mkdir -p .github/workflows sub/.VSCode bare; touch .github/workflows/ci.yml sub/.VSCode/tasks.json .gitattributes
+         touch A bare/HEAD $'odd\\r' plain; ln -s ../a sub/inward; ln -s ../../x sub/outward; ln -s /etc absolute; git add -A",
+    );
+    let flags = sandbox.finish().changes.unwrap().flags;
+    let flagged: Vec<_> = flags.iter().map(|(path, _)| path.as_str()).collect();
+    assert_eq!(
+        flagged,
+        [
+            ".gitattributes",
+            ".github/workflows/ci.yml",
+            "A",
+            "absolute",
+            "bare/HEAD",
+            "odd\r",
+            "sub/.VSCode/tasks.json",
+            "sub/outward"
+        ]
+    );
+    assert_eq!(world.host("git ls-tree -r vmrun/test | wc -l; git status --short"), "12");
+}

@@ -10,7 +10,7 @@ use std::process::{self, Stdio};
 use tempfile::TempDir;
 use vmrun_protocol::SANDBOX_FROM_TOOLS;
 use vmrun_protocol::process::{Command, Runner};
-use vmrun_workspace::{Project, Returned, Snapshot, Workspace};
+use vmrun_workspace::{Error, Merged, Project, Returned, Selection, Snapshot, Workspace};
 
 /// A repository with one commit, which has the files `a` and `b`.
 pub const ONE_COMMIT: &str = "git init -q -b main; echo a > a; echo b > b; git add .; git commit -qm one";
@@ -72,9 +72,13 @@ impl World {
     }
 
     pub fn start(&self) -> Sandbox<'_> {
+        self.start_with(Selection::default()).unwrap()
+    }
+
+    pub fn start_with(&self, selection: Selection) -> Result<Sandbox<'_>, Error> {
         let folder = tempfile::tempdir_in(&self.folder).unwrap().keep();
         let (workspace, snapshot) =
-            Workspace::create(Project::find(&self.project).unwrap(), &folder.join("private")).unwrap();
+            Workspace::create(Project::find(&self.project).unwrap(), selection, &folder.join("private"))?;
         let guest = Guest { root: folder.join("guest") };
         let seed = workspace.seed(&snapshot, None).unwrap();
         for file in &seed.files {
@@ -82,7 +86,7 @@ impl World {
             fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, &file.contents)).unwrap();
         }
         workspace.enter(&seed, &guest).unwrap();
-        Sandbox { world: self, workspace, snapshot, guest }
+        Ok(Sandbox { world: self, workspace, snapshot, guest })
     }
 }
 
@@ -94,6 +98,16 @@ impl Sandbox<'_> {
 
     pub fn save(&mut self) -> bool {
         self.workspace.save(&self.guest).unwrap()
+    }
+
+    pub fn apply(&mut self, named: &[&str]) -> Merged {
+        assert!(self.save());
+        let backup = tempfile::tempdir_in(&self.world.folder).unwrap().keep().join("backup");
+        self.workspace.apply(&named.iter().map(Into::into).collect::<Vec<_>>(), &backup).unwrap()
+    }
+
+    pub fn sync(&mut self) -> Merged {
+        self.workspace.sync(&self.guest).unwrap()
     }
 
     pub fn finish(&mut self) -> Returned {

@@ -1,0 +1,97 @@
+//! Comparing and editing trees in the private repository.
+
+use crate::git::{Oid, records};
+use crate::{Error, Workspace};
+
+pub const LINK: u32 = 0o12_0000;
+pub const SUBMODULE: u32 = 0o16_0000;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Entry {
+    pub mode: u32,
+    pub oid: Oid,
+}
+
+/// A path that differs between two trees. `None` means that it is absent.
+#[derive(Debug, Clone)]
+pub struct Change {
+    pub path: Vec<u8>,
+    pub before: Option<Entry>,
+    pub after: Option<Entry>,
+}
+
+impl Change {
+    pub fn shown(&self) -> String {
+        String::from_utf8_lossy(&self.path).into()
+    }
+
+    pub fn involves(&self, mode: u32) -> bool {
+        self.before.iter().chain(&self.after).any(|entry| entry.mode == mode)
+    }
+}
+
+impl Workspace {
+    pub(crate) fn changes(&self, from: &Oid, to: &Oid) -> Result<Vec<Change>, Error> {
+        if from == to {
+            return Ok(Vec::new());
+        }
+        let output = self.private.call(["diff-tree", "-r", "-z", "--no-abbrev"]).arg(from).arg(to).output()?;
+        let entry = |mode: &str, oid: &str| {
+            Some(Entry {
+                mode: u32::from_str_radix(mode, 8).ok().filter(|&mode| mode != 0)?,
+                oid: Oid::parse(oid.as_bytes()).ok()?,
+            })
+        };
+        let mut records = records(&output);
+        let mut changes = Vec::new();
+        while let (Some(line), Some(path)) = (records.next(), records.next()) {
+            let line = String::from_utf8_lossy(&line[1..]);
+            let [old_mode, new_mode, old, new, _] = line.split(' ').collect::<Vec<_>>()[..] else {
+                return Err(Error::Unusable("git's diff has a form that vmrun does not know".into()));
+            };
+            changes.push(Change { path: path.into(), before: entry(old_mode, old), after: entry(new_mode, new) });
+        }
+        Ok(changes)
+    }
+
+    pub(crate) fn tree_of(&self, commit: &Oid) -> Result<Oid, Error> {
+        self.private.call(["rev-parse", &format!("{commit}^{{tree}}")]).oid()
+    }
+
+    pub(crate) fn empty_tree(&self) -> Result<Oid, Error> {
+        self.private.call(["mktree"]).oid()
+    }
+
+    /// Sets or removes paths in a tree.
+    pub(crate) fn edit_tree<'a>(
+        &self,
+        tree: &Oid,
+        edits: impl IntoIterator<Item = (&'a [u8], Option<&'a Entry>)>,
+    ) -> Result<Oid, Error> {
+        let mut edits: Vec<_> = edits.into_iter().collect();
+        if edits.is_empty() {
+            return Ok(tree.clone());
+        }
+        // Removals go first, since a file may take the place of a folder.
+        edits.sort_by_key(|(_, entry)| entry.is_some());
+        let absent = format!("0 {}\t", "0".repeat(tree.as_str().len()));
+        let lines = edits.into_iter().flat_map(|(path, entry)| {
+            [
+                entry.map_or_else(|| absent.clone(), |entry| format!("{:o} {}\t", entry.mode, entry.oid)).as_bytes(),
+                path,
+                b"\0",
+            ]
+            .concat()
+        });
+        let scratch = tempfile::tempdir_in(&self.folder)?;
+        let git = self.private.with("GIT_INDEX_FILE", scratch.path().join("index"));
+        git.call(["read-tree", tree.as_str()]).output()?;
+        git.call(["update-index", "-z", "--add", "--replace", "--index-info"]).feed(&lines.collect::<Vec<_>>())?;
+        git.call(["write-tree", "--missing-ok"]).oid()
+    }
+
+    /// `tree` with the later side of each change.
+    pub(crate) fn with_changes(&self, tree: &Oid, changes: &[Change]) -> Result<Oid, Error> {
+        self.edit_tree(tree, changes.iter().map(|change| (&change.path[..], change.after.as_ref())))
+    }
+}
