@@ -9,7 +9,7 @@ lab_tools=$work/lab-tools
 
 # Runs this script again as root, with the caller's settings.
 become_root() {
-    [[ $EUID == 0 ]] || exec sudo --preserve-env=PATH,VMRUN_TEST_FOLDER,LAB_CPUS,LAB_MEMORY,LAB_TIMEOUT "$0" "$@"
+    [[ $EUID == 0 ]] || exec sudo --preserve-env=PATH,VMRUN_TEST_FOLDER,LAB_CPUS,LAB_MEMORY,LAB_TIMEOUT,ROUNDS "$0" "$@"
 }
 
 as_root() {
@@ -28,17 +28,23 @@ need_packages() {
     as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends "${missing[@]}"
 }
 
+has_kvm() {
+    grep -qwE 'vmx|svm' /proc/cpuinfo && [[ -e /dev/kvm ]]
+}
+
+debian_mirror() {
+    # shellcheck disable=SC2016 # The field is apt's to expand.
+    apt-get indextargets --no-release-info --format '$(REPO_URI)' 'Identifier: Packages' \
+        "Release: $(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)" | sed -n 1p
+}
+
 need_lab_tools() {
     [[ ! -e $lab_tools/ready ]] || return 0
     need_packages mmdebstrap debian-archive-keyring cpio kmod xz-utils zstd e2fsprogs
-    local mirror
-    # shellcheck disable=SC2016 # The field is apt's to expand.
-    mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' 'Identifier: Packages' \
-        "Release: $(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)" | sed -n 1p)
     rm -rf "$lab_tools"
     mkdir -p "$work"
     mmdebstrap --quiet --variant=extract --include=qemu-system-x86,virtiofsd,busybox-static,linux-image-cloud-amd64 \
-        trixie "$lab_tools" "$mirror"
+        trixie "$lab_tools" "$(debian_mirror)"
     depmod -b "$lab_tools/usr" "$(ls "$lab_tools/usr/lib/modules")"
     touch "$lab_tools/ready"
 }

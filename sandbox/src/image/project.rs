@@ -36,6 +36,7 @@ impl Images<'_> {
             return Ok(layer);
         }
         let built = self.store.get_or_build(&oldest, self.progress, usable, |draft| -> Result<_> {
+            self.blank_disk(base)?;
             self.progress.step("Copying the project in", Size::Unknown);
             let builder = Builder::for_layer(self, base, draft)?;
             let recipe = recipe::layer(LAYER_SCRIPT, wanted.script_arguments(workspace));
