@@ -23,5 +23,6 @@ ln -s /proc/self/fd /new/dev/fd
 chmod 666 /dev/kvm
 ip link set lo up
 cp /job /bin/busybox /new/
+cp /heartbeat /new/
 # shellcheck disable=SC2016 # The new root's shell expands it.
-exec switch_root /new /busybox sh -c '/bin/bash /job </dev/null >/dev/ttyS1 2>&1; echo $? >/dev/ttyS2; /busybox sleep 0.3; /busybox reboot -f'
+exec switch_root /new /busybox sh -c '/busybox sh /heartbeat; /bin/bash /job </dev/null >/dev/ttyS1 2>&1; echo $? >/dev/ttyS2; /busybox sleep 0.3; /busybox reboot -f'

@@ -31,6 +31,9 @@ pub fn show(summary: &Summary, task: &Task, program: &OsStr) -> u8 {
     if summary.synced.is_none() {
         show_returned(&summary.returned, None, summary);
     }
+    for path in summary.shadowed.iter().take(MAX_LISTED) {
+        say::note(&format!("a file with a secret name was not written to your folder; it is at {path}"));
+    }
     if let Some(reason) = &summary.stuck {
         say::labelled(say::ERROR, "error:", &format!("not all work came back: {reason}"));
         say::hint(&format!(
@@ -107,9 +110,12 @@ fn show_returned(returned: &Returned, inner: Option<&str>, summary: &Summary) {
         });
     }
     let repository = say::quoted(&returned.repository);
-    for commit in returned.set_aside.iter().take(MAX_LISTED) {
+    let others = returned.set_aside.iter().map(|commit| ("another branch or stash", commit));
+    let abandoned =
+        returned.abandoned.iter().take(3).map(|commit| ("a commit that was later reset or rewritten", commit));
+    for (what, commit) in others.take(MAX_LISTED).chain(abandoned) {
         say::note(&format!(
-            "another branch or stash was saved; get it with `{git} fetch {repository} refs/saved/{commit}:refs/heads/saved-{commit:.7}`"
+            "{what} was saved; get it with `{git} fetch {repository} refs/saved/{commit}:refs/heads/saved-{commit:.7}`"
         ));
     }
     for path in returned.nested.iter().take(MAX_LISTED) {

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -136,15 +138,32 @@ impl Shared {
             workspace.update_share_rules(&mut self.rules)?;
             self.hidden.extend(self.rules.paths.iter().filter_map(|path| Identity::of(&folder.join(path)).ok()));
             for (path, contents) in if is_first { workspace.stand_ins(&self.rules)? } else { Vec::new() } {
-                let path = folder.join(path);
-                let (Some(Ok(parent)), Some(name)) = (path.parent().map(Identity::of), path.file_name()) else {
-                    continue;
-                };
-                let place = shadow.join(parent.shadow_name());
-                fs::create_dir_all(&place).and_then(|()| fs::write(place.join(name), contents))?;
+                // The guest's view leaves the host's folder at the first part of the path that is hidden.
+                let path = Path::new(&path);
+                let hidden = path.ancestors().filter(|part| self.rules.hides(part.as_os_str().as_bytes())).last();
+                let Some(parent) = hidden.and_then(Path::parent) else { continue };
+                let Ok(identity) = Identity::of(&folder.join(parent)) else { continue };
+                let place = shadow.join(identity.shadow_name()).join(path.strip_prefix(parent)?);
+                place.parent().map(fs::create_dir_all).transpose()?;
+                fs::write(&place, contents)?;
+                // The time tells a stand-in from what the guest has written.
+                fs::File::open(place)?.set_modified(UNIX_EPOCH)?;
             }
         }
         Ok(())
+    }
+
+    /// The guest's own files that are kept from the folder because of their names, unlike ignored build output.
+    pub(crate) fn guests_secret_files(&self) -> Vec<String> {
+        let folders = self.shadow.iter().flat_map(fs::read_dir).flatten().flatten();
+        let entries = folders.flat_map(|folder| fs::read_dir(folder.path())).flatten().flatten();
+        let is_work = |entry: &fs::DirEntry| {
+            let is_written = entry
+                .metadata()
+                .is_ok_and(|found| found.is_file() && found.modified().is_ok_and(|time| time != UNIX_EPOCH));
+            is_written && ShareRules::default().hides(entry.file_name().as_bytes())
+        };
+        entries.filter(is_work).take(100).map(|entry| entry.path().to_string_lossy().into()).collect()
     }
 
     /// The folders that the file server needs, each with whether it writes there.

@@ -8,11 +8,16 @@ use vmrun_tests::user::{User, setting};
 fn fsx_finds_no_fault_on_a_share() {
     let user = User::with_folder();
     let fsx = Path::new(&setting("VMRUN_TEST_PROGRAM")).with_file_name("fsx");
-    let operations = "close_open fsync fdatasync invalidate posix_fallocate punch_hole sendfile posix_fadvise copy_file_range";
+    let operations =
+        "close_open fsync fdatasync invalidate posix_fallocate punch_hole sendfile posix_fadvise copy_file_range";
     let weights: String = operations.split(' ').map(|name| format!("{name} = 1\n")).collect();
     user.write("my project/fsx.toml", &format!("[weights]\n{weights}"));
     user.shell(&format!("cp {} .", fsx.display()));
-    assert!(user.inside(&["--share"], "./fsx -f fsx.toml -N 20000 -S 1 file").ok().contains("All operations completed A-OK"));
+    assert!(
+        user.inside(&["--share"], "./fsx -f fsx.toml -N 20000 -S 1 file")
+            .ok()
+            .contains("All operations completed A-OK")
+    );
 }
 
 #[test]

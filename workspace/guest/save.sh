@@ -23,8 +23,8 @@ if ((${#contents[@]} == 0)); then
     exit
 fi
 
-rm -rf "$scratch"
-trap 'rm -rf "$scratch"' EXIT
+# Its objects stay from one save to the next, so that what the host has already is not sent again.
+rm -rf "$scratch"/{theirs,layer,info,shallow,index.lock,objects/info}
 mkdir -p "$scratch"/{objects/info,refs,info}
 echo 'ref: refs/heads/none' >"$scratch/HEAD"
 printf '%s' "$4" >"$scratch/config"
@@ -44,7 +44,9 @@ export GIT_DIR=$scratch GIT_WORK_TREE=$project
 write_tree() {
     rm -f "$scratch/index"
     [[ ! -f $1 ]] || cp -p "$1" "$scratch/index"
-    git ls-files -z --modified --others --exclude-standard >"$scratch/changed" &&
+    # Deletions go first, since a link may have taken the place of a folder.
+    git diff-files -z --name-only --diff-filter=D | git update-index -z --force-remove --stdin &&
+        git ls-files -z --modified --others --exclude-standard >"$scratch/changed" &&
         { grep -azv '/$' "$scratch/changed" || true; } | git update-index -z --add --remove --replace --stdin &&
         git write-tree --missing-ok
 }

@@ -72,6 +72,15 @@ impl Workspace {
         }
         let ignored = ignored(&user, &all)?;
         let mut merged = Merged::default();
+        for inner in self
+            .state
+            .inner
+            .iter()
+            .filter(|inner| inner.saved.as_ref().is_some_and(|saved| saved.tree != inner.baseline))
+        {
+            let reason = "it is a repository of its own, whose work comes back as a branch there";
+            merged.skipped.push((inner.project.root().to_string_lossy().into(), reason.into()));
+        }
         let mut theirs = Vec::new();
         for change in all {
             match self.reason_to_skip(&change, &ignored).filter(|_| !is_named(&change) || change.involves(SUBMODULE)) {
@@ -106,6 +115,7 @@ impl Workspace {
                 self.state.selection.hides(path) || names::is_secret(path) && !self.state.selection.includes(path),
                 "it is hidden from the sandbox",
             ),
+            (self.unignores(change).unwrap_or(true), "it makes git stop ignoring something"),
             (ignored.contains(path), "git ignores it here"),
         ]
         .into_iter()

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::git::{Git, Oid, os_string, revisions};
 use crate::settings::Settings;
-use crate::{Error, Saved, Workspace};
+use crate::{Error, Workspace};
 
 const MAX_LISTED_COMMITS: usize = 10;
 
@@ -18,6 +18,8 @@ pub struct Returned {
     pub changes: Option<Changes>,
     /// Branches and stashes of the guest that the returned commit does not hold. They are in the private repository.
     pub set_aside: Vec<Oid>,
+    /// Commits that were saved, and that the guest then reset or rewrote. They are there too, newest first.
+    pub abandoned: Vec<Oid>,
     /// Repositories inside the project, whose files are only on the sandbox's disk.
     pub nested: Vec<String>,
     /// The private repository, where work that is not on the branch can be fetched.
@@ -58,10 +60,13 @@ impl Workspace {
         let Some(saved) = self.state.saved.clone() else { return Ok(Returned::default()) };
         let head = saved.head.as_ref().or(self.state.head.as_ref()).cloned();
         let nested = saved.nested.iter().map(|path| path.to_string_lossy().into()).collect();
+        let set_aside = self.unreached(saved.tips.iter(), saved.head.iter())?;
+        let abandoned = self.unreached(self.state.earlier_heads.iter().rev(), saved.commits())?;
         let repository = self.folder.to_string_lossy().into();
         let mut returned = Returned {
             changes: None,
-            set_aside: self.set_aside(&saved)?,
+            set_aside,
+            abandoned,
             nested,
             repository,
             shared: self.state.shared,
@@ -104,11 +109,16 @@ impl Workspace {
         Ok(returned)
     }
 
-    fn set_aside(&self, saved: &Saved) -> Result<Vec<Oid>, Error> {
-        let known = || self.state.given.iter().chain(&saved.head);
-        let mut others: Vec<_> = saved.tips.iter().filter(|tip| !known().any(|known| known == *tip)).cloned().collect();
+    /// Those of `commits` that are in the history of neither `kept` nor what the user has.
+    fn unreached<'a>(
+        &'a self,
+        commits: impl Iterator<Item = &'a Oid>,
+        kept: impl Iterator<Item = &'a Oid>,
+    ) -> Result<Vec<Oid>, Error> {
+        let known: HashSet<_> = self.state.given.iter().chain(kept).collect();
+        let mut others: Vec<_> = commits.filter(|commit| !known.contains(commit)).cloned().collect();
         if !others.is_empty() {
-            let unreached = self.private.call(["rev-list", "--stdin"]).feed(&revisions(&others, known()))?;
+            let unreached = self.private.call(["rev-list", "--stdin"]).feed(&revisions(&others, known))?;
             let unreached: HashSet<_> = unreached.split(|&byte| byte == b'\n').collect();
             others.retain(|tip| unreached.contains(tip.as_str().as_bytes()));
         }

@@ -1,14 +1,16 @@
 //! Finds changes that are valid, but that act on the host once they are checked out or pushed.
 
 use std::collections::HashMap;
+use std::io::{self, Read};
 
 use crate::git::{Oid, records};
-use crate::tree::{Change, LINK, SUBMODULE};
+use crate::tree::{Change, Entry, LINK, SUBMODULE};
 use crate::{Error, Workspace, names};
 
 /// Each link takes a run of git to read. Past this many, the rest are flagged unread.
 const MAX_LINKS_READ: usize = 200;
 const MAX_LINK_BYTES: u64 = 4096;
+const MAX_IGNORE_BYTES: u64 = 1 << 20;
 
 impl Workspace {
     /// Paths, each with what is worth a look.
@@ -36,6 +38,7 @@ impl Workspace {
                     "a link that may lead out of the project",
                 ),
                 (names::is_protected(path), "hooks or settings that tools act on unasked"),
+                (self.unignores(change)?, "it makes git stop ignoring something"),
                 (names::is_ci(path), "CI configuration"),
                 (change.involves(SUBMODULE), "a submodule"),
                 (
@@ -55,15 +58,42 @@ impl Workspace {
         Ok(flags)
     }
 
+    /// Whether this is a `.gitignore` that loses a pattern or gains an exception. What the user has under it would then
+    /// go into the next sandbox.
+    pub(crate) fn unignores(&self, change: &Change) -> Result<bool, Error> {
+        if change.path.rsplit(|&byte| byte == b'/').next() != Some(b".gitignore") || change.involves(SUBMODULE) {
+            return Ok(false);
+        }
+        let read = |entry: &Option<Entry>| {
+            entry.as_ref().map_or(Ok(Vec::new()), |entry| self.start_of(entry, MAX_IGNORE_BYTES))
+        };
+        let (before, after) = (read(&change.before)?, read(&change.after)?);
+        let patterns = |text: &[u8]| -> Vec<Vec<u8>> {
+            let lines = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).split(|&byte| byte == b'\n');
+            lines
+                .filter(|line| !line.trim_ascii().is_empty() && !line.starts_with(b"#"))
+                .map(|line| line.strip_suffix(b"\r").unwrap_or(line).into())
+                .collect()
+        };
+        // The old patterns must all be there in their order, and the new ones may only ignore more.
+        let mut old = patterns(&before).into_iter().peekable();
+        let adds_exception =
+            patterns(&after).iter().any(|pattern| old.next_if_eq(pattern).is_none() && pattern.starts_with(b"!"));
+        Ok(adds_exception || old.peek().is_some() || change.involves(LINK) || after.len() as u64 == MAX_IGNORE_BYTES)
+    }
+
+    fn start_of(&self, entry: &Entry, limit: u64) -> Result<Vec<u8>, Error> {
+        self.private.call(["cat-file", "blob", entry.oid.as_str()]).stream(&mut io::empty(), |contents| {
+            let mut start = Vec::new();
+            (&mut *contents).take(limit).read_to_end(&mut start)?;
+            io::copy(contents, &mut io::sink())?;
+            Ok(start)
+        })
+    }
+
     fn leads_outside(&self, link: &Change) -> Result<bool, Error> {
         let Some(entry) = &link.after else { return Ok(false) };
-        let target =
-            self.private.call(["cat-file", "blob", entry.oid.as_str()]).stream(&mut std::io::empty(), |contents| {
-                let mut start = Vec::new();
-                std::io::Read::read_to_end(&mut std::io::Read::take(&mut *contents, MAX_LINK_BYTES), &mut start)?;
-                std::io::copy(contents, &mut std::io::sink())?;
-                Ok(start)
-            })?;
+        let target = self.start_of(entry, MAX_LINK_BYTES)?;
         let parts: Vec<_> = target.split(|&byte| byte == b'/').filter(|part| !matches!(*part, b"" | b".")).collect();
         let ups = parts.iter().take_while(|part| **part == b"..").count();
         let depth = link.path.iter().filter(|&&byte| byte == b'/').count();

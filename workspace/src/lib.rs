@@ -73,6 +73,8 @@ pub struct State {
     /// The commits and tags that the guest was given.
     given: Vec<Oid>,
     saved: Option<Saved>,
+    /// Where the guest's HEAD was at earlier saves.
+    earlier_heads: Vec<Oid>,
     /// The size of all packs taken so far.
     stored_bytes: u64,
     /// The branch that was last written, and what it was set to.
@@ -115,6 +117,7 @@ impl Workspace {
             untracked: Vec::new(),
             given,
             saved: None,
+            earlier_heads: Vec::new(),
             stored_bytes: 0,
             returned: None,
             inner,

@@ -33,7 +33,12 @@ struct Repository {
 impl Project {
     /// The work tree that holds `folder`, or else `folder` itself.
     pub fn find(folder: &Path) -> Result<Self, Error> {
-        let git = Git::as_user(folder)?;
+        // Git's own search would also take any folder that looks like a bare repository, whoever wrote it.
+        let plain = Self { root: folder.into(), repository: None };
+        let Some(top) = folder.ancestors().find(|folder| folder.join(".git").exists()) else {
+            return plain.check_place().map(|()| plain);
+        };
+        let git = Git::as_user(top)?.with("GIT_CEILING_DIRECTORIES", top.parent().unwrap_or(top));
         let ask =
             |questions: &[&str]| git.call([&["rev-parse", "--path-format=absolute"], questions].concat()).output();
         let questions = ["--show-object-format", "--show-toplevel", "--git-dir", "--git-common-dir"];
@@ -48,11 +53,13 @@ impl Project {
                     [0, 1, 2, 3].map(|index| os_string(&answers[index][..answers[index].len() - 1]));
                 Self { root, repository: Some(Repository { git_folder, common_folder, sha256: format == "sha256" }) }
             }
-            Err(Error::Git { message, .. }) if message.contains("not a git repository (or any") => {
-                Self { root: folder.into(), repository: None }
+            Err(Error::Git { message, .. })
+                if message.contains("not a git repository") && top.join(".git").is_dir() =>
+            {
+                plain
             }
             Err(Error::Git { message, .. }) if message.contains("must be run in a work tree") => {
-                return Err(Error::Unusable("this is a bare repository or a .git folder; start in a work tree".into()));
+                return Err(Error::Unusable("this is a bare repository; start in a work tree".into()));
             }
             Err(error) => return Err(error),
         };
@@ -82,6 +89,11 @@ impl Project {
 
     pub fn root(&self) -> &Path {
         self.root.as_ref()
+    }
+
+    /// Whether there is a repository at `folder`, with no link on the way. A guest with a share can plant links.
+    pub(crate) fn is_really_at(folder: &Path) -> bool {
+        folder.canonicalize().is_ok_and(|real| real == folder) && folder.join(".git").exists()
     }
 
     pub fn is_repository(&self) -> bool {

@@ -36,6 +36,8 @@ impl Default for Limits {
     }
 }
 
+/// All paths of one tree together, since later steps hold them in memory.
+const MAX_LISTING_BYTES: u64 = 256 << 20;
 const MAX_GIT_MEMORY_BYTES: u64 = 4 << 30;
 const MAX_GIT_CPU_SECONDS: u64 = 600;
 
@@ -53,7 +55,7 @@ impl Workspace {
         }
         let unchanged =
             saved.tree == self.state.baseline && saved.commits().all(|commit| self.state.given.contains(commit));
-        if objects == 0 && (unchanged && saved.head == self.state.head || self.state.saved.as_ref() == Some(saved)) {
+        if objects == 0 && unchanged && saved.head == self.state.head {
             return Ok(());
         }
 
@@ -109,12 +111,16 @@ impl Workspace {
         limited(git.call(["ls-tree", "-r", "-t", "-z", "--name-only", tree.as_str()])).stream(
             &mut io::empty(),
             |output| {
-                let mut output = BufReader::new(output);
+                let mut output = BufReader::new(output.take(MAX_LISTING_BYTES));
                 let mut path = Vec::new();
                 for _ in 0..=paths {
                     path.clear();
                     if (&mut output).take(1 << 16).read_until(0, &mut path)? == 0 {
-                        return Ok(());
+                        return if output.get_ref().limit() > 0 {
+                            Ok(())
+                        } else {
+                            Err(Error::Refused("its paths are too long in all".into()))
+                        };
                     }
                     if !path.ends_with(b"\0") || path.iter().filter(|&&byte| byte == b'/').count() >= depth {
                         return Err(Error::Refused(format!(

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, Write};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use vmrun_protocol::process::{Command, Runner, View};
@@ -42,7 +43,7 @@ impl Workspace {
         let arguments = [
             self.path_from_tools(""),
             self.path_from_tools(&format!("{LAYERS_FOLDER}/{}", disk::PROJECT)),
-            format!("{SANDBOX_FROM_TOOLS}{DISK_FOLDER}/save").into(),
+            Path::new(&self.path_from_tools(&format!("{DISK_FOLDER}/saves"))).join(".git").into(),
             format!("{}{INDEX_SETTINGS}", state.project.format_config()).into(),
             SANDBOX_FROM_TOOLS.into(),
             if state.shared { format!("{SANDBOX_FROM_TOOLS}{SHARED_GIT_FOLDER}").into() } else { OsString::new() },
@@ -63,11 +64,13 @@ impl Workspace {
         let Some(mut saved) = read_records(&mut reader)? else { return Ok(false) };
         let root = state.project.root();
         saved.nested.retain(|path| !state.inner.iter().any(|inner| inner.project.root() == root.join(path)));
-        self.admit(&mut reader, &saved)?;
         if self.state.saved.as_ref() != Some(&saved) {
+            self.admit(&mut reader, &saved)?;
             self.keep_reachable(&saved)?;
             self.state.stored_bytes += room - received.room;
-            self.state.saved = Some(saved);
+            let last_head = self.state.saved.replace(saved).and_then(|last| last.head);
+            let earlier = &mut self.state.earlier_heads;
+            earlier.extend(last_head.filter(|head| earlier.last() != Some(head)));
         }
         self.for_each_inner(|inner| inner.save(guest).map(drop))?;
         Ok(true)

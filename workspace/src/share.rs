@@ -50,7 +50,7 @@ impl Workspace {
         for inner in &self.state.shared_inner {
             let prefix = inner.root().strip_prefix(project.root()).unwrap_or(inner.root()).join("");
             // Only repositories that were there before the guest ran are asked, and their `.git` is protected.
-            if inner.root().join(".git").exists() {
+            if Project::is_really_at(inner.root()) {
                 self.collect_hidden(inner, prefix.as_os_str().as_bytes(), rules)?;
             }
         }
@@ -90,8 +90,10 @@ impl Workspace {
     pub fn stand_ins(&self, rules: &ShareRules) -> Result<Vec<(OsString, Vec<u8>)>, Error> {
         let mut files = vec![(".git".into(), format!("gitdir: {SHARED_GIT_FOLDER}\n").into())];
         for change in self.changes(&self.empty_tree()?, &self.state.baseline)? {
-            if let Some(entry) =
-                change.after.as_ref().filter(|entry| entry.mode >> 12 == 0o10 && rules.hides(&change.path))
+            if let Some(entry) = change
+                .after
+                .as_ref()
+                .filter(|entry| entry.mode >> 12 == 0o10 && names::is_secret(&change.path) && rules.hides(&change.path))
             {
                 files.push((
                     os_string(&change.path),

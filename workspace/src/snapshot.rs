@@ -44,6 +44,7 @@ struct Status {
     /// Input for `update-index --index-info`, and for `update-index --stdin`.
     staged: Vec<u8>,
     unstaged: Vec<u8>,
+    deleted: Vec<u8>,
     secrets: Vec<OsString>,
     nested: Vec<OsString>,
 }
@@ -65,7 +66,10 @@ impl Snapshot {
             .with("GIT_INDEX_FILE", scratch.path().join("index"));
         let head_tree =
             status.head.as_ref().map(|head| git.call(["rev-parse", &format!("{head}^{{tree}}")]).oid()).transpose()?;
-        if let Some(tree) = head_tree.as_ref().filter(|_| !status.staged.is_empty() || !status.unstaged.is_empty()) {
+        if let Some(tree) = head_tree
+            .as_ref()
+            .filter(|_| !status.staged.is_empty() || !status.unstaged.is_empty() || !status.deleted.is_empty())
+        {
             git.call(["read-tree", "--no-sparse-checkout", tree.as_str()]).output()?;
         }
         let update = |before: Option<&Oid>, options: &[&str], input: &[u8]| match before {
@@ -76,13 +80,15 @@ impl Snapshot {
             }
         };
         let staged = update(head_tree.as_ref(), &["--index-info"], &status.staged)?;
-        let work = update(Some(&staged), &["--stdin"], &status.unstaged)?;
+        // Deletions go first, since a link may have taken the place of a folder.
+        let remaining = update(Some(&staged), &["--force-remove", "--stdin"], &status.deleted)?;
+        let work = update(Some(&remaining), &["--stdin"], &status.unstaged)?;
 
         let Status { head, branch, upstream, secrets, nested, .. } = status;
         let branch = if project.is_repository() { branch } else { Some(b"main".into()) };
         let ignored = included_tree(&user, &git.with("GIT_INDEX_FILE", scratch.path().join("ignored")), selection)?;
         let (mut repositories, empty_submodules): (Vec<_>, _) =
-            submodules(project, &user)?.into_iter().partition(|path| project.root().join(path).join(".git").exists());
+            submodules(project, &user)?.into_iter().partition(|path| Project::is_really_at(&project.root().join(path)));
         repositories.extend(nested);
         repositories.retain(|path| !selection.hides(path.as_bytes()));
         let mut snapshot = Self {
@@ -189,7 +195,7 @@ fn parse_status(output: &[u8], selection: &Selection) -> Result<Status, Error> {
     let mut status = Status::default();
     for record in records(output) {
         let fields = |count| record.splitn(count, |&byte| byte == b' ').collect::<Vec<_>>();
-        let (staged, is_unstaged, path) = match (record[0], &fields(3)[..]) {
+        let (staged, in_work_tree, path) = match (record[0], &fields(3)[..]) {
             (b'#', [_, name, value]) => {
                 match *name {
                     b"branch.oid" => status.head = Oid::parse(value).ok(),
@@ -199,11 +205,11 @@ fn parse_status(output: &[u8], selection: &Selection) -> Result<Status, Error> {
                 }
                 continue;
             }
-            (b'?', _) => (None, true, &record[2..]),
+            (b'?', _) => (None, b'A', &record[2..]),
             // A conflict goes in as the file in the work tree, with its markers.
-            (b'u', _) if let [.., path] = fields(11)[..] => (None, true, path),
+            (b'u', _) if let [.., path] = fields(11)[..] => (None, b'M', path),
             (b'1', _) if let [_, [index, tree], _, _, mode, _, _, oid, path] = fields(9)[..] => {
-                ((*index != b'.').then_some([mode, b" ", oid, b"\t"].concat()), *tree != b'.', path)
+                ((*index != b'.').then_some([mode, b" ", oid, b"\t"].concat()), *tree, path)
             }
             _ => return Err(Error::Unusable("git's status has a form that vmrun does not know".into())),
         };
@@ -215,8 +221,10 @@ fn parse_status(output: &[u8], selection: &Selection) -> Result<Status, Error> {
             status.secrets.push(os_string(path));
         } else {
             status.staged.extend(staged.map(|entry| [&entry, path, b"\0"].concat()).unwrap_or_default());
-            if is_unstaged {
-                status.unstaged.extend([path, b"\0"].concat());
+            match in_work_tree {
+                b'.' => {}
+                b'D' => status.deleted.extend([path, b"\0"].concat()),
+                _ => status.unstaged.extend([path, b"\0"].concat()),
             }
         }
     }

@@ -5,7 +5,7 @@ use std::io;
 use vmrun_protocol::User;
 use vmrun_protocol::process::{Command, Runner, View};
 
-use crate::git::revisions;
+use crate::git::{os_string, revisions};
 use crate::tree::{Change, SUBMODULE};
 use crate::{Error, Merged, Snapshot, Workspace};
 
@@ -20,7 +20,14 @@ impl Workspace {
         let snapshot = Snapshot::take(&self.state.project, &self.state.selection, &self.folder)?;
         self.state.selection.check_history(&self.private, &snapshot.tips())?;
         let mut theirs = self.changes(&self.state.baseline, &snapshot.work)?;
-        theirs.retain(|change| !change.involves(SUBMODULE));
+        // A file that was applied by name is in the baseline, but a snapshot leaves it out. That is no change.
+        let is_left_out = |change: &Change| {
+            let path = os_string(&change.path);
+            let is_on_disk =
+                self.state.project.root().join(&path).symlink_metadata().is_ok_and(|found| !found.is_dir());
+            snapshot.secrets.contains(&path) || change.after.is_none() && is_on_disk
+        };
+        theirs.retain(|change| !change.involves(SUBMODULE) && !is_left_out(change));
         let merge = self.merge(&saved.tree, &theirs)?;
         if !merge.conflicts.is_empty() {
             return Ok(Merged { conflicts: merge.conflicts, ..Merged::default() });

@@ -14,6 +14,7 @@ use super::keeper::Keeper;
 use super::{Launch, Report, Summary, relay};
 use crate::machine::{Boot, Machine};
 use crate::network::Network;
+use crate::shares::Shared;
 use crate::state::Sandbox;
 use crate::{Advice, guest_files};
 
@@ -101,9 +102,10 @@ fn live(
     let tally = network.stop();
     (summary.troubles, summary.gateway_died) = (tally.troubles.into_values().collect(), tally.died);
     record.workspace = workspace.state;
+    summary.shadowed = record.shares.iter().flat_map(Shared::guests_secret_files).collect();
     record.all_saved = summary.stuck.is_none();
-    record.unreturned = summary.stuck.is_some() || !summary.returned.is_complete();
-    summary.kept = keep || record.unreturned;
+    record.unreturned = summary.stuck.is_some() || !summary.returned.is_complete() || !summary.shadowed.is_empty();
+    summary.kept = keep || record.unreturned || !summary.returned.abandoned.is_empty();
     if summary.kept {
         sandbox.write(&record)?;
         exit.is_ok().then(|| machine.power_off()).transpose()?;

@@ -83,6 +83,8 @@ pub struct Summary {
     pub returned: Returned,
     /// Why the latest work is still only on the sandbox's disk, if it is.
     pub stuck: Option<String>,
+    /// Files with secret names that the guest made on a share. They did not reach the user's folder.
+    pub shadowed: Vec<String>,
     pub troubles: Vec<Trouble>,
     pub gateway_died: Option<String>,
     pub kept: bool,
@@ -91,7 +93,17 @@ pub struct Summary {
 impl Summary {
     fn new(name: Name) -> Self {
         let (exit, returned) = (Ok(Exit::Code(0)), Returned::default());
-        Self { name, exit, synced: None, returned, stuck: None, troubles: Vec::new(), gateway_died: None, kept: false }
+        Self {
+            name,
+            exit,
+            synced: None,
+            returned,
+            stuck: None,
+            shadowed: Vec::new(),
+            troubles: Vec::new(),
+            gateway_died: None,
+            kept: false,
+        }
     }
 }
 

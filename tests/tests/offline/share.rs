@@ -8,8 +8,8 @@ use vmrun_tests::user::User;
 fn r2_r3_a_share_is_live_but_hides_secrets_and_protects_what_the_host_runs() {
     let user = User::with_repository();
     user.shell(
-        "printf 'node_modules\\n*.log\\n' > .gitignore; echo {} > package.json; echo committed > test.key; mkdir app .vscode ../data
-         echo shown | tee app/main .env.example .vscode/tasks.json ../data/table; git add .; git commit -qm more
+        "printf 'node_modules\\n*.log\\n' > .gitignore; echo {} > package.json; echo committed > test.key; mkdir app .aws .vscode ../data
+         echo shown | tee app/main .aws/task .env.example .vscode/tasks.json ../data/table; git add .; git commit -qm more
          mkdir node_modules; echo canary | tee .env app/.env.local app/debug.log node_modules/x test.key ../data/.env .git/canary",
     );
     let script = r#"
@@ -27,6 +27,7 @@ fn r2_r3_a_share_is_live_but_hides_secrets_and_protects_what_the_host_runs() {
         user.shell("cat notes.txt new .env node_modules/x; git log -1 --format=%s"),
         "first\nlive\nuncommitted\ncanary\ncanary\nmore"
     );
+    ran.says(0, "a file with a secret name was not written to your folder");
     assert_eq!(user.shell("git diff --name-only main vmrun/live"), "notes.txt");
 
     // The guest cannot reveal an ignored file by editing the list and waiting for the next start.

@@ -78,7 +78,10 @@ fn the_remotes_default_branch_and_the_upstream_are_there() {
 fn a_subfolder_belongs_to_its_repository_and_system_folders_are_no_project() {
     let world = World::new(&format!("{ONE_COMMIT}; mkdir sub"));
     assert_eq!(Project::find(&world.project.join("sub")).unwrap().root(), world.project);
-    assert!(Project::find(&world.project.join(".git")).unwrap_err().to_string().contains("start in a work tree"));
+    world.host(
+        "git init -q --bare planted; git -C planted config core.bare false; git -C planted config core.worktree ..",
+    );
+    assert_eq!(Project::find(&world.project.join("planted")).unwrap(), Project::find(&world.project).unwrap());
     assert!(Project::find("/usr".as_ref()).unwrap_err().to_string().contains("belongs to the system"));
 }
 

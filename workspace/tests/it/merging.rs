@@ -59,6 +59,12 @@ fn protected_hidden_and_ignored_paths_change_only_when_named() {
 
     assert_eq!(sandbox.apply(&[".env", "kept.log"]).conflicts[..2], [".env", "kept.log"]);
     assert_eq!(sandbox.apply(&[".claude/settings.json", "new.log"]).changed, [".claude/settings.json", "new.log"]);
+    assert!(sandbox.sync().changed.is_empty());
+
+    sandbox.agent("echo '*.tmp' >> .gitignore");
+    assert_eq!(sandbox.apply(&[]).changed, [".gitignore"]);
+    sandbox.agent("echo '!kept.log' >> .gitignore");
+    assert!(sandbox.apply(&[]).changed.is_empty());
 }
 
 #[test]

@@ -109,7 +109,9 @@ fn a_commit_that_was_saved_and_then_reset_away_can_still_be_fetched() {
     let lost = sandbox.agent("echo precious > a; git commit -qam good; git rev-parse HEAD");
     sandbox.save();
     sandbox.agent("git reset -q --hard HEAD~");
-    let private = sandbox.finish().repository;
+    let returned = sandbox.finish();
+    assert_eq!(returned.abandoned[0].as_str(), lost);
+    let private = returned.repository;
     assert_eq!(world.host(&format!("git fetch -q {private} refs/saved/{lost}; git show FETCH_HEAD:a")), "precious");
 }
 
@@ -137,4 +139,28 @@ fn g6_changes_that_would_act_on_the_host_arrive_and_are_flagged() {
         ]
     );
     assert_eq!(world.host("git ls-tree -r vmrun/test | wc -l; git status --short"), "12");
+}
+
+#[test]
+fn a_link_may_take_the_place_of_a_folder_on_either_side() {
+    let world =
+        World::new(&format!("mkdir x y; echo 1 | tee x/f y/f; {ONE_COMMIT}; mv x x2; ln -s x2 x; echo 2 > x2/f"));
+    let mut sandbox = world.start();
+    sandbox.agent("mv y y2; ln -s y2 y; echo 3 > y2/f; git add x x2");
+    sandbox.finish();
+    assert_eq!(world.host("git show vmrun/test:y2/f vmrun/test:y"), "3\ny2");
+}
+
+#[test]
+fn a_large_uncommitted_file_is_sent_only_once() {
+    let world = World::new(ONE_COMMIT);
+    let mut sandbox = world.start();
+    sandbox.workspace.limits.stored_bytes = 1_500_000;
+    sandbox.agent("head -c 1000000 /dev/urandom > large");
+    for text in 0..3 {
+        sandbox.agent(&format!("echo {text} > a"));
+        assert!(sandbox.save());
+    }
+    sandbox.agent("head -c 1000000 /dev/urandom > large");
+    assert!(sandbox.workspace.save(&sandbox.guest).unwrap_err().to_string().contains("over the limit"));
 }

@@ -6,7 +6,7 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags, Timespec, T
 use rustix::io::Errno;
 
 use super::abi::{Attributes, AttributesReply, Entry, Name, ROOT, SetAttributes, Space, set};
-use super::nodes::{Place, kind, stat};
+use super::nodes::{Place, stat};
 use super::{FileServer, Result};
 use crate::share::REPLAY_TIME;
 
@@ -156,13 +156,7 @@ impl FileServer {
             .filter(|flags| RenameFlags::NOREPLACE.contains(*flags))
             .ok_or(Errno::INVAL)?;
         let (from, to) = (self.nodes.place_to_change(from.0, from.1)?, self.nodes.place_to_change(to.0, to.1)?);
-        // The rules do not apply in the shadow, so a folder must not carry its contents in or out of it unchecked.
-        // With this error, `mv` copies file by file.
-        if from.share != to.share
-            || from.in_shadow != to.in_shadow && kind(&stat(&from.folder, from.name)?) == FileType::Directory
-        {
-            return Err(Errno::XDEV);
-        }
+        self.nodes.prepare_move(&from, &to)?;
         fs::renameat_with(&from.folder, from.name, &to.folder, to.name, flags)?;
         self.nodes.watcher.note_own_removal(from.share, &from.path);
         self.nodes.note_move(&from.path, &to);

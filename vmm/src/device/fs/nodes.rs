@@ -13,9 +13,10 @@ use super::Result;
 use super::abi::{Entry, Name, ROOT};
 use super::watch::Watcher;
 use crate::Error;
-use crate::share::{Identity, Rules, Shares};
+use crate::share::{Identity, Rules, Shares, Treatment};
 
 const MAX_NODES: u64 = 500_000;
+const MAX_RENAMED_FOLDERS: usize = 50_000;
 const MAX_PATH_BYTES: usize = 4096;
 const HOLD: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
@@ -30,6 +31,8 @@ pub struct Node {
     pub share: usize,
     /// From the share's root, as last seen. It feeds the rules and reports, and is never opened.
     pub path: Vec<u8>,
+    /// The path that it had before the guest renamed it or a folder above it. What was hidden there stays hidden.
+    origin: Vec<u8>,
     pub read_only: bool,
     pub in_shadow: bool,
     pub valid: (u64, u32),
@@ -48,6 +51,7 @@ pub struct Place<'a> {
     pub name: &'a [u8],
     pub share: usize,
     pub path: Vec<u8>,
+    origin: Vec<u8>,
     pub in_shadow: bool,
     read_only: bool,
     valid: (u64, u32),
@@ -64,6 +68,8 @@ pub struct Nodes {
     roots: Vec<Root>,
     pub table: HashMap<u64, Node>,
     by_key: HashMap<Key, u64>,
+    /// The origins of renamed folders, which outlast their nodes.
+    origins: HashMap<Key, Vec<u8>>,
     next: u64,
     /// Each node takes a descriptor, and open files and vsock need theirs.
     pub capacity: usize,
@@ -91,8 +97,15 @@ impl Nodes {
         let capacity = (getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 8 * 5).min(MAX_NODES);
         let (table, by_key, capacity) =
             (HashMap::new(), HashMap::new(), usize::try_from(capacity).unwrap_or(usize::MAX));
-        let mut nodes =
-            Self { roots: Vec::new(), table, by_key, next: ROOT + 1, capacity, watcher: Watcher::new(shares.changes)? };
+        let mut nodes = Self {
+            roots: Vec::new(),
+            table,
+            by_key,
+            origins: HashMap::new(),
+            next: ROOT + 1,
+            capacity,
+            watcher: Watcher::new(shares.changes)?,
+        };
         for (index, share) in shares.list.into_iter().enumerate() {
             let failed = |path: &Path, error: Errno| Error::Open { path: path.into(), source: error.into() };
             let hold = |path: &Path| {
@@ -112,6 +125,7 @@ impl Nodes {
                 name: b"",
                 share: index,
                 path: Vec::new(),
+                origin: Vec::new(),
                 in_shadow: false,
                 read_only,
                 valid: UNWATCHED,
@@ -150,13 +164,20 @@ impl Nodes {
         if parent.kind != FileType::Directory {
             return Err(Errno::NOTDIR);
         }
-        let path = if parent.path.is_empty() { name.to_vec() } else { [&parent.path, &b"/"[..], name].concat() };
-        if path.len() > MAX_PATH_BYTES {
+        let path = joined(&parent.path, name);
+        if path.len().max(parent.origin.len()) > MAX_PATH_BYTES {
             return Err(Errno::NAMETOOLONG);
         }
-        // What is in the shadow is the guest's own, and no tool on the host sees it.
-        let root = &self.roots[parent.share];
-        let treatment = if parent.in_shadow { Default::default() } else { (root.rules)(&path) };
+        let (root, origin) = (&self.roots[parent.share], joined(&parent.origin, name));
+        let treatment = if parent.in_shadow {
+            // This is the guest's own, but a link can lead a tool of the host's here. So it gets no name that is both
+            // hidden and protected, such as `.git`.
+            let by_name = (root.rules)(name);
+            Treatment { hidden: false, protected: by_name.hidden && by_name.protected }
+        } else {
+            let now = (root.rules)(&path);
+            Treatment { hidden: now.hidden || origin != path && (root.rules)(&origin).hidden, ..now }
+        };
         let read_only = parent.read_only || treatment.protected;
         if to_change && read_only {
             return Err(self.refusal(parent.share));
@@ -169,7 +190,7 @@ impl Nodes {
         let folder = if hidden { Arc::new(self.shadow_of(parent, to_change)?) } else { parent.file.clone() };
         let in_shadow = hidden || parent.in_shadow;
         let valid = if in_shadow || parent.watch.is_some() { WATCHED } else { UNWATCHED };
-        Ok(Place { folder, name, share: parent.share, path, in_shadow, read_only, valid })
+        Ok(Place { folder, name, share: parent.share, path, origin, in_shadow, read_only, valid })
     }
 
     pub fn shadow_of(&self, folder: &Node, create: bool) -> Result<OwnedFd> {
@@ -234,12 +255,14 @@ impl Nodes {
         self.next += 1;
         let watch = (kind == FileType::Directory && !place.in_shadow).then(|| self.watcher.watch(&file, id)).flatten();
         let valid = if kind == FileType::Directory && watch.is_none() { UNWATCHED } else { place.valid };
+        let origin = self.origins.get(&key).unwrap_or(&place.origin).clone();
         let Place { share, read_only, in_shadow, .. } = *place;
         let node = Node {
             file,
             kind,
             share,
             path: place.path.clone(),
+            origin,
             read_only,
             in_shadow,
             valid,
@@ -258,6 +281,30 @@ impl Nodes {
         if let Some(node) = self.table.get_mut(&id) {
             node.own_change = stat(&node.file, b"").ok().as_ref().map(stamp);
         }
+    }
+
+    /// Checks that what is at `from` may move to `to`, and remembers where a folder came from.
+    pub fn prepare_move(&mut self, from: &Place<'_>, to: &Place<'_>) -> Result {
+        let found = stat(&from.folder, from.name)?;
+        let is_folder = kind(&found) == FileType::Directory;
+        // The rules are looser in the shadow, so a folder must not carry its contents in or out of it unchecked.
+        // With this error, `mv` copies file by file.
+        if from.share != to.share
+            || is_folder && (from.in_shadow != to.in_shadow || self.origins.len() >= MAX_RENAMED_FOLDERS)
+        {
+            return Err(Errno::XDEV);
+        }
+        if !is_folder {
+            return Ok(());
+        }
+        let mut below = self.table.values().filter_map(|node| node.path.strip_prefix(&from.path[..]));
+        if below.any(|rest| to.path.len() + rest.len() > MAX_PATH_BYTES) {
+            return Err(Errno::NAMETOOLONG);
+        }
+        if !from.in_shadow {
+            self.origins.entry(key(from.share, &found)).or_insert_with(|| from.origin.clone());
+        }
+        Ok(())
     }
 
     /// Gives the node at `to`, and all below it, their paths after a rename.
@@ -291,4 +338,8 @@ impl Nodes {
         let all: Vec<_> = self.table.keys().copied().collect();
         all.into_iter().for_each(|id| self.forget(id, u64::MAX));
     }
+}
+
+fn joined(folder: &[u8], name: &[u8]) -> Vec<u8> {
+    if folder.is_empty() { name.into() } else { [folder, b"/", name].concat() }
 }

@@ -39,7 +39,7 @@ impl Fixture {
             identity: Identity::of(&path(name)).unwrap(),
             shadow,
             rules: Box::new(|path| Treatment {
-                hidden: path.ends_with(b".env"),
+                hidden: path.ends_with(b".env") || path == b"app/by-path",
                 protected: path.split(|&byte| byte == b'/').any(|part| part == b".vscode"),
             }),
             hidden: [Identity::of(&path("rw/app/ignored")).unwrap()].into(),
@@ -242,8 +242,9 @@ fn r2_what_is_hidden_stays_so_and_the_guest_can_have_its_own() {
     fs::write(guest.path("rw/next"), "canary")
         .and_then(|()| fs::rename(guest.path("rw/next"), guest.path("rw/.env")))
         .unwrap();
+    fs::write(guest.path("rw/app/by-path"), "canary").unwrap();
     guest.rename(root, "app", root, "moved").unwrap();
-    for path in [".env", "moved/ignored", "alias"] {
+    for path in [".env", "moved/by-path", "moved/ignored", "alias"] {
         assert_eq!(guest.read(path), Err(Errno::NOENT), "{path}");
     }
     assert_eq!(guest.rename(root, ".env", root, "shown"), Err(Errno::NOENT));
