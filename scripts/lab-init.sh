@@ -22,6 +22,8 @@ mount -t tmpfs shm /new/dev/shm
 ln -s /proc/self/fd /new/dev/fd
 chmod 666 /dev/kvm
 ip link set lo up
+# What systemd gives a login.
+ulimit -Hn 524288
 cp /job /bin/busybox /new/
 cp /heartbeat /new/
 # shellcheck disable=SC2016 # The new root's shell expands it.

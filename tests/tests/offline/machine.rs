@@ -1,5 +1,8 @@
 //! The machine and the system inside it.
 
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+
 use vmrun_tests::user::User;
 
 #[test]
@@ -37,4 +40,17 @@ fn a_guest_that_panics_or_cannot_boot_gives_the_end_of_its_log() {
     let ran = user.inside(&["--name", "broken"], "true");
     ran.says(125, "the guest did not boot");
     ran.says(125, "init: cannot mount erofs");
+}
+
+#[test]
+fn r14_space_that_the_guest_frees_goes_back_to_the_host() {
+    let user = User::with_folder();
+    let script = "head -c 200M /dev/urandom > ~/large; sync; echo written; read -r; rm ~/large";
+    let mut vmrun = user.spawn(&["run", "--name", "space", "--", "bash", "-ec", script]);
+    assert_eq!(vmrun.line(), "written");
+    let used_mib = || user.sandboxes()[0].join("disk").metadata().unwrap().blocks() / 2048;
+    assert!(used_mib() >= 200);
+    writeln!(vmrun.child.stdin.take().unwrap()).unwrap();
+    vmrun.finish().ok();
+    assert!(used_mib() < 20, "{} MiB", used_mib());
 }
