@@ -298,6 +298,16 @@ mod tests {
         }
     }
 
+    /// What a release has stored must open in every later one. Never edit the sample: add one for each new format.
+    #[test]
+    fn a_record_of_format_1_opens_whole() {
+        let sample = include_str!("../testdata/format-1.json");
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join(RECORD), sample).unwrap();
+        let record = Record::read(folder.path()).unwrap().unwrap();
+        assert_eq!(serde_json::to_value(record).unwrap(), sample.parse::<serde_json::Value>().unwrap());
+    }
+
     #[test]
     fn one_holder_at_a_time_and_a_newer_format_is_left_alone() {
         let home = tempfile::tempdir().unwrap();

@@ -21,6 +21,17 @@ fn fsx_finds_no_fault_on_a_share() {
 }
 
 #[test]
+fn npm_and_cargo_build_on_a_share() {
+    let user = User::with_folder();
+    // With no manifest at the root, nothing here goes to the guest's own disk.
+    let script = "sudo apt-get install -qy --no-install-recommends cargo >&2
+        cargo new -q --vcs none app; (cd app; cargo run -q)
+        mkdir web; cd web; npm install --silent express; node -p 'typeof require(\"express\")'";
+    assert_eq!(user.inside(&["--share"], script).ok(), "Hello, world!\nfunction");
+    assert_eq!(user.shell("test -d web/node_modules/express; ls app/target/debug/app"), "app/target/debug/app");
+}
+
+#[test]
 fn a_repository_of_100_000_files_and_a_gibibyte_of_history_goes_in_and_comes_back() {
     let user = User::with_folder();
     user.shell(

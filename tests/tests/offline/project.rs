@@ -92,3 +92,20 @@ fn work_that_was_saved_on_the_timer_comes_back_when_the_machine_is_killed() {
     vmrun.finish().says(125, "1 commit on the branch vmrun/timer");
     assert_eq!(user.shell("git show vmrun/timer:notes.txt"), "saved");
 }
+
+#[test]
+fn g1_p1_the_hosts_git_runs_only_on_its_own_repositories_and_never_comes_from_the_project() {
+    let mut user = User::with_repository();
+    let home = user.home.path().to_str().unwrap().to_owned();
+    user.write(
+        "bin/git",
+        &format!("#!/bin/sh\necho \"${{GIT_DIR:-$PWD/.git}}\" >> {home}/used\nexec /usr/bin/git \"$@\"\n"),
+    );
+    user.write("my project/git", &format!("#!/bin/sh\ntouch {home}/planted\n"));
+    user.shell("chmod +x git ~/bin/git");
+    user.set("PATH", &format!(".:{home}/my project:{home}/bin:/usr/bin:/bin"));
+    user.inside(&["--name", "paths"], "echo changed > notes.txt").says(0, "on the branch vmrun/paths");
+    user.vmrun(&["apply"]).says(0, "applied 1 file");
+    let expected = format!("{home}/.local/share/vmrun/sandboxes/paths/repository\n{home}/my project/.git");
+    assert_eq!(user.shell("test ! -e ~/planted; sort -u ~/used"), expected);
+}
