@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::thread;
+use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -22,6 +23,8 @@ use crate::streams::{self, Ours};
 /// What a command leaves unread is at most a pipe's worth. More than this comes from a process that outlived it.
 const MAX_LEFTOVER_BYTES: usize = 1 << 20;
 const END_OF_FILE_KEY: u8 = 4;
+/// Ctrl+Z: plain, and in the two protocols for extended keys.
+const SUSPEND_KEYS: [&[u8]; 3] = [b"\x1a", b"\x1b[122;5u", b"\x1b[27;5;122~"];
 
 pub enum Notice {
     Taken,
@@ -79,12 +82,26 @@ fn listen(
     let mut reader = BufReader::new(connection);
     while let Ok(input) = frame::read(&mut reader) {
         match input {
-            Input::Data(bytes) => drop(queue.send(Some(bytes))),
+            Input::Data(bytes) => {
+                if terminal.is_some() && SUSPEND_KEYS.contains(&&bytes[..]) {
+                    let _ = thread::Builder::new().spawn(move || undo_suspend(pid));
+                }
+                let _ = queue.send(Some(bytes));
+            }
             Input::End => drop(queue.send(None)),
             Input::Resize(size) => drop(terminal.map(|terminal| streams::resize(terminal, size))),
             Input::Signal(number) => drop(Signal::from_named_raw(number).map(|signal| kill_process_group(pid, signal))),
             Input::Close(stream) => notices.send(Notice::Close(stream)),
         }
+    }
+}
+
+/// A program that handles Ctrl+Z itself puts its screen away and waits for `fg`, but no shell stands behind it here.
+/// Nothing tells when it has got that far, so it is continued a few times, which is harmless if it is running.
+fn undo_suspend(pid: Pid) {
+    for milliseconds in [200, 800, 3000, 10_000] {
+        thread::sleep(Duration::from_millis(milliseconds));
+        let _ = kill_process_group(pid, Signal::CONT);
     }
 }
 
