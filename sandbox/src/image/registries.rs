@@ -17,8 +17,9 @@ use super::{Base, Images, key};
 use crate::guest_files;
 use crate::network::Network;
 
-/// A client that reached nothing is tried again after this long.
-const RETRY_AFTER: Duration = Duration::from_secs(3600);
+/// The pause after the first failure in a row, the second, and so on. The machine may just have been offline, or a
+/// registry may be blocked for good, and each try slows a start down.
+const RETRY_SECONDS: [u64; 4] = [0, 60, 600, 3600];
 /// `npm install` asks for advisories here. It sends only the names and versions of packages.
 const NPM_AUDIT: &str = "/*-/npm/v1/security/advisories/bulk";
 
@@ -27,8 +28,9 @@ struct Learned {
     /// The one that npm uses, and then its default if that is another.
     npm_registries: Vec<Url>,
     downloads: Vec<Download>,
-    /// When a client failed, if one did.
-    failed_at: Option<Duration>,
+    /// How many times in a row a client has failed, and when to try again.
+    failures: usize,
+    retry_at: Option<Duration>,
 }
 
 impl Images<'_> {
@@ -51,8 +53,7 @@ impl Images<'_> {
 
     fn learn(&self) -> Result<Learned> {
         let key = key("registries", &[Base::key(self.settings).as_bytes(), &serde_json::to_vec(&self.mirrors)?]);
-        let usable =
-            |learned: &Learned| learned.failed_at.is_none_or(|time| crate::since_epoch().abs_diff(time) < RETRY_AFTER);
+        let usable = |learned: &Learned| learned.retry_at.is_none_or(|time| crate::since_epoch() < time);
         self.store.get_or_build(&key, self.progress, usable, |draft| {
             let base = &self.base()?;
             self.progress.step("Finding the package registries", Size::Unknown);
@@ -60,7 +61,7 @@ impl Images<'_> {
             let files = guest_files::for_network(&network.trust, &self.mirrors);
             let builder =
                 Builder::on_base(self, base, draft, Needs { network: Some(channel), files, ..Needs::default() })?;
-            let (mut npm_registries, mut failed_at) = (Vec::new(), None);
+            let (mut npm_registries, mut failed) = (Vec::new(), false);
             for client in ["npm", "pip"] {
                 let mut probe = recipe::probe(client);
                 probe
@@ -69,12 +70,16 @@ impl Images<'_> {
                 if builder.try_run(probe, &mut io::empty(), |line| npm_registries.extend(line.parse::<Url>())).is_err()
                 {
                     self.progress
-                        .note(&format!("{client} cannot reach its registry from here; vmrun tries again in an hour"));
-                    failed_at = Some(crate::since_epoch());
+                        .note(&format!("{client} cannot reach its registry from here; a later start tries again"));
+                    failed = true;
                 }
             }
             npm_registries.dedup();
-            Ok(Learned { npm_registries, downloads: reached(network), failed_at })
+            let earlier = self.store.get::<Learned>(&key).map_or(0, |learned| learned.failures);
+            let pause = Duration::from_secs(RETRY_SECONDS[earlier.min(RETRY_SECONDS.len() - 1)]);
+            let (failures, retry_at) =
+                if failed { (earlier + 1, Some(crate::since_epoch() + pause)) } else { (0, None) };
+            Ok(Learned { npm_registries, downloads: reached(network), failures, retry_at })
         })
     }
 
