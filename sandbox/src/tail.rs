@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, Write};
 
 const MAX_BYTES: usize = 16 << 10;
-const MAX_LINES: usize = 30;
+const MAX_LINES: usize = 60;
 
 #[derive(Default)]
 pub struct Tail(VecDeque<u8>);

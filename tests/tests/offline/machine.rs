@@ -45,12 +45,15 @@ fn a_guest_that_panics_or_cannot_boot_gives_the_end_of_its_log() {
 #[test]
 fn r14_space_that_the_guest_frees_goes_back_to_the_host() {
     let user = User::with_folder();
-    let script = "head -c 200M /dev/urandom > ~/large; sync; echo written; read -r; rm ~/large";
+    let script = "head -c 200M /dev/urandom > ~/large; sync; echo written; read -r; rm ~/large; sync; read -r";
     let mut vmrun = user.spawn(&["run", "--name", "space", "--", "bash", "-ec", script]);
     assert_eq!(vmrun.line(), "written");
     let used_mib = || user.sandboxes()[0].join("disk").metadata().unwrap().blocks() / 2048;
     assert!(used_mib() >= 200);
-    writeln!(vmrun.child.stdin.take().unwrap()).unwrap();
+    let mut stdin = vmrun.child.stdin.take().unwrap();
+    writeln!(stdin).unwrap();
+    // The guest's ext4 discards in the background.
+    vmrun_tests::eventually("the space to come back", || (used_mib() < 20).then_some(()));
+    writeln!(stdin).unwrap();
     vmrun.finish().ok();
-    assert!(used_mib() < 20, "{} MiB", used_mib());
 }
