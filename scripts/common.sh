@@ -4,8 +4,8 @@ set -euo pipefail
 
 # Outside any home folder, because the tests run as another user when the scripts run as root.
 work=${VMRUN_TEST_FOLDER:-/var/tmp/vmrun-test}
-# Debian 13's QEMU, kernel and busybox, unpacked but not installed.
-lab_tools=$work/lab-tools
+# Debian 13's kernel and busybox, and QEMU from its backports, unpacked but not installed.
+lab_tools=$work/lab-tools-backports
 
 # Runs this script again as root, with the caller's settings.
 become_root() {
@@ -43,8 +43,11 @@ need_lab_tools() {
     need_packages mmdebstrap debian-archive-keyring cpio kmod xz-utils zstd e2fsprogs
     rm -rf "$lab_tools"
     mkdir -p "$work"
-    mmdebstrap --quiet --variant=extract --include=qemu-system-x86,virtiofsd,busybox-static,linux-image-cloud-amd64 \
-        trixie "$lab_tools" "$(debian_mirror)"
+    local mirror
+    mirror=$(debian_mirror)
+    mmdebstrap --quiet --variant=extract --include=virtiofsd,busybox-static,linux-image-cloud-amd64 \
+        --include={qemu-system-{x86,common,data},seabios}/trixie-backports \
+        trixie "$lab_tools" "deb $mirror trixie main" "deb $mirror trixie-backports main"
     depmod -b "$lab_tools/usr" "$(ls "$lab_tools/usr/lib/modules")"
     touch "$lab_tools/ready"
 }

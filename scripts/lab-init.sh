@@ -25,6 +25,5 @@ ip link set lo up
 # What systemd gives a login.
 ulimit -Hn 524288
 cp /job /bin/busybox /new/
-cp /heartbeat /new/
 # shellcheck disable=SC2016 # The new root's shell expands it.
-exec switch_root /new /busybox sh -c '/busybox sh /heartbeat; /bin/bash /job </dev/null >/dev/ttyS1 2>&1; echo $? >/dev/ttyS2; /busybox sleep 0.3; /busybox reboot -f'
+exec switch_root /new /busybox sh -c '/bin/bash /job </dev/null >/dev/ttyS1 2>&1; echo $? >/dev/ttyS2; /busybox sleep 0.3; /busybox reboot -f'
