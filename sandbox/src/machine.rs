@@ -1,8 +1,9 @@
 //! A running virtual machine, seen from the process that started it.
 
+mod link;
+
 use std::fs::File;
-use std::io::{self, BufReader, Read, Write};
-use std::net::Shutdown;
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -13,10 +14,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use vmrun_protocol::process::{CHUNK_BYTES, Command, Exit, Input, Output, Runner, Stream};
-use vmrun_protocol::{CHANGES_PORT, INIT_PORT, Ready, Reply, Request, Start, VERSION, frame};
+use vmrun_protocol::{CHANGES_PORT, Ready, Request, Start, VERSION, frame};
 use vmrun_vmm::{Disk, Spec, handoff};
 
+pub use self::link::Link;
+pub(crate) use self::link::silence;
 use crate::role::{Owned, Role};
 use crate::shares::Shared;
 use crate::tail::Tail;
@@ -26,8 +28,6 @@ static INIT: &[u8] = include_bytes!(env!("VMRUN_INIT"));
 
 /// Generous, because under nested emulation everything is a hundred times slower than on hardware.
 const ANSWER_TIME: Duration = Duration::from_secs(300);
-/// How long one of our own scripts may say nothing.
-const SCRIPT_SILENCE: Duration = Duration::from_secs(1800);
 
 /// What a machine runs on.
 #[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
@@ -54,7 +54,7 @@ pub struct Boot<'a> {
 pub struct Machine {
     /// The first is the one that runs the guest.
     processes: Vec<Owned>,
-    dialer: OwnedFd,
+    link: Link,
     /// The file server's reports, until the guest is ready for them.
     changes: Option<UnixStream>,
     log: Arc<Mutex<Tail>>,
@@ -83,7 +83,8 @@ impl Machine {
         )?;
         let log = Arc::new(Mutex::default());
         let log_reader = Some(keep_tail(log_output, log.clone()));
-        let mut machine = Self { processes, dialer, changes: Some(changes), log, log_reader };
+        let link = Link::new(dialer, &processes[0].0)?;
+        let mut machine = Self { processes, link, changes: Some(changes), log, log_reader };
 
         let booted = wait_until_ready(&ready);
         let _ = std::fs::remove_file(initramfs);
@@ -108,30 +109,14 @@ impl Machine {
     pub(crate) fn mount(&mut self, shares: &[Shared]) -> Result<()> {
         let Some(changes) = self.changes.take().filter(|_| !shares.is_empty()) else { return Ok(()) };
         self.ask(&Request::Mount(crate::shares::guest_mounts(shares))).map_err(|error| self.explain(error))?;
-        Ok(handoff::send(&self.dialer, changes, CHANGES_PORT)?)
-    }
-
-    pub fn ask(&self, request: &Request) -> Result<()> {
-        let connection = self.send(request)?;
-        connection.set_read_timeout(Some(ANSWER_TIME))?;
-        frame::read::<Reply>(connection).map_err(silence)?.map_err(|message| anyhow!("{message:.2000}"))
-    }
-
-    pub fn send(&self, request: &Request) -> io::Result<UnixStream> {
-        let connection = handoff::connect(&self.dialer, INIT_PORT).map_err(silence)?;
-        connection.set_write_timeout(Some(SCRIPT_SILENCE))?;
-        frame::write(&connection, request).map_err(silence)?;
-        Ok(connection)
+        Ok(handoff::send(&*self.link.dialer, changes, CHANGES_PORT)?)
     }
 
     /// Lets the guest flush its disk and stop by itself. A guest that does not is ended all the same.
     pub fn power_off(mut self) -> Result<()> {
         let _connection = self.send(&Request::PowerOff)?;
-        let vmm = &mut self.processes[0].0;
-        let handle =
-            rustix::process::pidfd_open(rustix::process::Pid::from_child(vmm), rustix::process::PidfdFlags::empty())?;
-        poll(&mut [PollFd::new(&handle, PollFlags::IN)], Some(&ANSWER_TIME.try_into()?))?;
-        match vmm.try_wait()? {
+        poll(&mut [PollFd::new(&self.link.process, PollFlags::IN)], Some(&ANSWER_TIME.try_into()?))?;
+        match self.processes[0].0.try_wait()? {
             Some(status) if status.success() => Ok(()),
             _ => Err(self.explain(anyhow!("the guest did not power off"))),
         }
@@ -155,62 +140,11 @@ impl Machine {
     }
 }
 
-impl Runner for Machine {
-    fn run(&self, command: Command, stdin: &mut (dyn Read + Send), stdout: &mut dyn Write) -> io::Result<()> {
-        let connection = self.send(&Request::Run(command))?;
-        connection.set_read_timeout(Some(SCRIPT_SILENCE))?;
-        thread::scope(|scope| {
-            let feeder = scope.spawn(|| feed(stdin, &connection));
-            let result = collect(&connection, stdout);
-            let _ = connection.shutdown(Shutdown::Both);
-            // Input that could not be read is the cause of whatever the command made of it.
-            feeder.join().unwrap_or(Ok(())).and(result)
-        })
-    }
-}
+impl std::ops::Deref for Machine {
+    type Target = Link;
 
-/// Fails only if `input` does. A command need not read all that it is given.
-fn feed(input: &mut dyn Read, connection: &UnixStream) -> io::Result<()> {
-    loop {
-        let mut chunk = Vec::with_capacity(CHUNK_BYTES);
-        let read = input.take(CHUNK_BYTES as u64).read_to_end(&mut chunk);
-        if !matches!(read, Ok(1..)) {
-            let _ = frame::write(connection, &Input::End);
-            return read.map(drop);
-        }
-        if frame::write(connection, &Input::Data(chunk)).is_err() {
-            return Ok(());
-        }
-    }
-}
-
-fn collect(connection: &UnixStream, stdout: &mut dyn Write) -> io::Result<()> {
-    let mut reader = BufReader::new(connection);
-    let mut errors = Tail::default();
-    loop {
-        match frame::read(&mut reader).map_err(silence)? {
-            Output::Data(Stream::Stdout, bytes) => stdout.write_all(&bytes)?,
-            Output::Data(Stream::Stderr, bytes) => errors.write_all(&bytes)?,
-            Output::Taken => {}
-            Output::Exit(Exit::Code(0)) => return Ok(()),
-            Output::Exit(exit) => {
-                return Err(io::Error::other(format!(
-                    "a step in the guest ended with status {}:\n{}",
-                    exit.status(),
-                    errors.text()
-                )));
-            }
-        }
-    }
-}
-
-/// Puts a failure to hear from the guest into plain words.
-pub(crate) fn silence(error: io::Error) -> io::Error {
-    use io::ErrorKind::*;
-    match error.kind() {
-        WouldBlock | TimedOut => io::Error::other("the guest does not answer"),
-        UnexpectedEof | BrokenPipe | ConnectionReset => io::Error::other("the machine stopped"),
-        _ => error,
+    fn deref(&self) -> &Link {
+        &self.link
     }
 }
 

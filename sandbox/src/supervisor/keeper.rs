@@ -43,9 +43,11 @@ impl Keeper<'_> {
     pub fn perform(&mut self, order: Order) -> Result<Merged> {
         let Self { workspace, machine, .. } = self;
         let result = match order {
-            Order::Save => workspace.save(*machine).map(|_| Merged::default()),
-            Order::Apply { named, backup } => workspace.save(*machine).and_then(|_| workspace.apply(&named, &backup)),
-            Order::Sync => workspace.sync(*machine),
+            Order::Save => workspace.save(&***machine).map(|_| Merged::default()),
+            Order::Apply { named, backup } => {
+                workspace.save(&***machine).and_then(|_| workspace.apply(&named, &backup))
+            }
+            Order::Sync => workspace.sync(&***machine),
         };
         self.record.workspace = self.workspace.state.clone();
         self.sandbox.write(self.record)?;

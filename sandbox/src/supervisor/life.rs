@@ -55,7 +55,7 @@ fn start(sandbox: &Sandbox, launch: &mut Launch) -> Result<Running> {
     machine.start(&sandbox.name.to_string(), &layers, files)?;
     let workspace = sandbox.workspace(&launch.record)?;
     if let Some(seed) = &launch.seed {
-        workspace.enter(seed, &machine).context("cannot bring the project up to date in the sandbox")?;
+        workspace.enter(seed, &*machine).context("cannot bring the project up to date in the sandbox")?;
     }
     machine.mount(&launch.record.shares)?;
     // From here on the disk may hold work, whatever becomes of this process.
@@ -115,5 +115,5 @@ fn live(
 
 fn last_save(machine: &Machine, workspace: &mut Workspace) -> Result<bool> {
     machine.ask(&Request::EndProcesses)?;
-    Ok(workspace.save(machine)?)
+    Ok(workspace.save(&**machine)?)
 }
