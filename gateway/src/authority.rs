@@ -1,7 +1,7 @@
 //! The sandbox's own certificate authority. Its key is made here and never leaves this process's memory.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
@@ -37,7 +37,7 @@ impl Authority {
 
     /// What it takes to answer as `host`.
     pub fn server_config(&self, host: &Host) -> Result<Arc<ServerConfig>, Error> {
-        let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut cache = crate::lock(&self.cache);
         if let Some(config) = cache.get(host) {
             return Ok(config.clone());
         }

@@ -12,36 +12,39 @@ use tokio::time::timeout;
 use tokio_rustls::LazyConfigAcceptor;
 use vmrun_protocol::{Destination, frame};
 
+use crate::event::Entry;
 use crate::policy::Handling;
+use crate::relay::{self, Checks, TLS_HANDSHAKE};
 use crate::upstream::Stream;
 use crate::{BoxError, Gateway, Outcome, Refusal, Rule, Target};
 
 const MAX_DESTINATION_BYTES: usize = 300;
 const HANDSHAKE_TIME: Duration = Duration::from_secs(60);
-/// How long a refused client on an unusual port has to begin a request. Many protocols wait for the server to speak.
+/// How long a client on an unusual port has to begin a request. Many protocols wait for the server to speak.
+const SPEAK_TIME: Duration = Duration::from_secs(10);
+/// The same, where it will be refused whatever it says.
 const REFUSAL_TIME: Duration = Duration::from_millis(500);
 const MAX_HEADER_BYTES: u32 = 128 << 10;
 const MAX_REQUESTS_AT_ONCE: u32 = 128;
-pub const COPY_BYTES: usize = 64 << 10;
-const TLS_HANDSHAKE: u8 = 0x16;
 
 impl Gateway {
     /// Serves the stream to its end. Whatever goes wrong, the guest sees it close.
     pub async fn serve(self: Arc<Self>, stream: impl Stream) {
-        if let Ok(_permit) = self.streams.try_acquire() {
-            let _ = self.route(BufReader::with_capacity(512, stream)).await;
-        }
+        let Ok(_permit) = self.streams.try_acquire() else { return };
+        let mut stream = BufReader::with_capacity(512, stream);
+        let Ok(Ok(target)) = timeout(HANDSHAKE_TIME, read_target(&mut stream)).await else { return };
+        let withdrawn = self.policy.withdrawn(target.clone());
+        tokio::select! { _ = self.route(stream, target) => {}, () = withdrawn => {} }
     }
 
-    async fn route(self: &Arc<Self>, mut stream: BufReader<impl Stream>) -> Result<(), BoxError> {
-        let target = timeout(HANDSHAKE_TIME, read_target(&mut stream)).await??;
-        let handling = self.policy.handling(&target);
-        if handling == Handling::Tunnel {
-            return self.tunnel(stream, &target).await;
-        }
-        let expects_http = handling == Handling::Inspect || matches!(target.port, 80 | 443);
-        let first = timeout(if expects_http { HANDSHAKE_TIME } else { REFUSAL_TIME }, stream.fill_buf()).await;
-        if let Ok(first) = first
+    async fn route(self: &Arc<Self>, mut stream: BufReader<impl Stream>, target: Target) -> Result<(), BoxError> {
+        let patience = match self.policy.now().handling(&target) {
+            Handling::Tunnel(rule) => return self.tunnel(stream, &target, rule).await,
+            _ if matches!(target.port, 80 | 443) => HANDSHAKE_TIME,
+            Handling::Inspect => SPEAK_TIME,
+            Handling::Refuse => REFUSAL_TIME,
+        };
+        if let Ok(first) = timeout(patience, stream.fill_buf()).await
             && first?.is_empty()
         {
             return Ok(());
@@ -49,7 +52,9 @@ impl Gateway {
         match stream.buffer() {
             [TLS_HANDSHAKE, ..] => self.serve_tls(stream, target).await,
             first @ [b'A'..=b'Z', ..] if !first.starts_with(b"SSH-") => self.serve_http(stream, target, false).await,
-            _ => self.refuse(&target, Refusal::new("it does not speak HTTP, which only `--net open` lets through")),
+            // Browsers open connections that they never use.
+            [] if matches!(target.port, 80 | 443) => Ok(()),
+            _ => self.refuse(&target, self.policy.now().refuse_raw(&target)),
         }
     }
 
@@ -58,36 +63,44 @@ impl Gateway {
         Ok(())
     }
 
-    async fn tunnel(&self, mut stream: impl Stream, target: &Target) -> Result<(), BoxError> {
-        let dialled = self.upstream.dial(target).await;
-        self.report(target, dialled.as_ref().map_or_else(|error| Outcome::of(&**error), |_| Outcome::Reached));
-        tokio::io::copy_bidirectional_with_sizes(&mut stream, &mut dialled?, COPY_BYTES, COPY_BYTES).await?;
+    async fn tunnel(&self, stream: impl Stream, target: &Target, rule: String) -> Result<(), BoxError> {
+        let entry = Entry::open(target, &self.report, None);
+        let fail = |error: &BoxError| entry.note(|event| event.outcome = Outcome::of(&**error));
+        let server = self.upstream.dial(target).await.inspect_err(fail)?;
+        entry.note(|event| event.outcome = Outcome::Reached(rule));
+        // An address, and the host's own loopback, are allowed under whatever name.
+        let is_site = target.host.address().is_none() && target.host.bare() != "localhost";
+        let checks = Checks { server_name: is_site.then(|| target.host.clone()), masks: Vec::new() };
+        match relay::both_ways(stream, server, &entry, checks).await {
+            Err(error) if error.is::<Refusal>() => fail(&error),
+            _ => {}
+        }
         Ok(())
     }
 
     async fn serve_tls(self: &Arc<Self>, stream: impl Stream, target: Target) -> Result<(), BoxError> {
         let hello = timeout(HANDSHAKE_TIME, LazyConfigAcceptor::new(Default::default(), stream)).await??;
-        // Clients send no name when they dial an address.
-        let names_agree = match hello.client_hello().server_name() {
-            Some(name) => name.parse().as_ref() == Ok(&target.host),
-            None => target.host.address().is_some(),
-        };
-        if !names_agree {
-            return self
-                .refuse(&target, Refusal::new("the TLS handshake names another host than the one that was dialled"));
+        if let Err(refusal) = relay::check_name(hello.client_hello().server_name(), &target.host) {
+            return self.refuse(&target, refusal);
         }
-        match timeout(HANDSHAKE_TIME, hello.into_stream(self.authority.server_config(&target.host)?)).await? {
-            Ok(stream) => self.serve_http(stream, target, true).await,
-            Err(_) if self.policy.handling(&target) == Handling::Refuse => {
+        let error =
+            match timeout(HANDSHAKE_TIME, hello.into_stream(self.authority.server_config(&target.host)?)).await? {
+                Ok(stream) => return self.serve_http(stream, target, true).await,
+                Err(error) => error,
+            };
+        let policy = self.policy.now();
+        let distrust = Refusal::new(format!("the program may not trust the sandbox's certificate authority ({error})"));
+        let outcome = match policy.handling(&target) {
+            Handling::Refuse if !policy.is_unknown(&target) => Outcome::Refused(policy.refuse_raw(&target)),
+            Handling::Refuse => {
                 let rule = Rule::for_host(target.host.clone(), target.port);
-                self.refuse(&target, Refusal::new("this host is not allowed").unless(rule))
+                Outcome::Refused(Refusal::new("this host is not allowed").unless(rule))
             }
-            Err(error) => {
-                let reason = format!("the program may not trust the sandbox's certificate authority ({error})");
-                self.report(&target, Outcome::Failed(reason));
-                Ok(())
-            }
-        }
+            _ if policy.has_credential(&target) => Outcome::Failed(distrust),
+            _ => Outcome::Failed(distrust.unless_tunnelled(&target)),
+        };
+        self.report(&target, outcome);
+        Ok(())
     }
 
     async fn serve_http(self: &Arc<Self>, stream: impl Stream, target: Target, tls: bool) -> Result<(), BoxError> {
@@ -110,15 +123,4 @@ async fn read_target(stream: &mut impl Stream) -> Result<Target, BoxError> {
     stream.read_exact(&mut body).await?;
     let Destination { host, port } = frame::decode(&body)?;
     Ok(Target { host: host.parse()?, port })
-}
-
-impl Outcome {
-    /// What a failure to reach a server amounts to: the address guard's refusal, or else its deepest cause.
-    pub(crate) fn of(error: &(dyn std::error::Error + 'static)) -> Self {
-        match (error.downcast_ref::<Refusal>(), error.source()) {
-            (Some(refusal), _) => Self::Refused(refusal.clone()),
-            (None, Some(source)) => Self::of(source),
-            (None, None) => Self::Failed(error.to_string()),
-        }
-    }
 }

@@ -75,6 +75,7 @@ impl fmt::Display for Host {
 }
 
 /// Lets serde store a type as the text that it parses from and prints as.
+#[macro_export]
 macro_rules! stored_as_text {
     ($type:ty) => {
         impl TryFrom<String> for $type {
@@ -92,7 +93,6 @@ macro_rules! stored_as_text {
         }
     };
 }
-pub(crate) use stored_as_text;
 
 stored_as_text!(Host);
 

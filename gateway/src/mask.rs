@@ -13,13 +13,20 @@ use memchr::memmem;
 
 use crate::{Body, BoxError, Secret};
 
-pub fn reply(mut reply: Response<Body>, secret: &Secret) -> Result<Response<Body>, BoxError> {
+pub fn reply(reply: Response<Body>, secret: &Secret) -> Result<Response<Body>, BoxError> {
     if reply.headers().get_all(CONTENT_ENCODING).iter().any(|encoding| encoding != "identity") {
         return Err("the reply is compressed, though it was asked not to be, and may hold the credential".into());
     }
+    Ok(as_it_comes(reply, secret))
+}
+
+/// For a secret that only a middleman knows, and that the server therefore cannot have compressed.
+pub fn as_it_comes(mut reply: Response<Body>, secret: &Secret) -> Response<Body> {
     reply.extensions_mut().remove::<ReasonPhrase>();
     mask_headers(reply.headers_mut(), secret);
-    Ok(reply.map(|inner| Masked { inner, masker: Masker::new(secret), trailers: None, ended: false }.boxed_unsync()))
+    // A reply that is all headers must stay so: gRPC gives its errors that way.
+    let ended = hyper::body::Body::is_end_stream(reply.body());
+    reply.map(|inner| Masked { inner, masker: Masker::new(secret), trailers: None, ended }.boxed_unsync())
 }
 
 fn mask_headers(headers: &mut HeaderMap, secret: &Secret) {
@@ -43,18 +50,23 @@ fn blank(bytes: &mut [u8], secret: &[u8]) -> bool {
     !starts.is_empty()
 }
 
-struct Masker {
+pub struct Masker {
     secret: Secret,
     /// The end of what came so far, if the secret begins that way.
     held: Vec<u8>,
 }
 
 impl Masker {
-    fn new(secret: &Secret) -> Self {
+    pub fn new(secret: &Secret) -> Self {
         Self { secret: secret.clone(), held: Vec::new() }
     }
 
-    fn push(&mut self, chunk: &[u8]) -> Vec<u8> {
+    /// What was held back, once it is known that nothing follows.
+    pub fn finish(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.held)
+    }
+
+    pub fn push(&mut self, chunk: &[u8]) -> Vec<u8> {
         let secret = self.secret.expose().as_bytes();
         let mut bytes = std::mem::take(&mut self.held);
         bytes.extend(chunk);
@@ -87,7 +99,7 @@ impl hyper::body::Body for Masked {
                 last => {
                     self.trailers = last.and_then(|frame| frame.err()?.into_trailers().ok());
                     self.ended = true;
-                    std::mem::take(&mut self.masker.held)
+                    self.masker.finish()
                 }
             };
             if !bytes.is_empty() {
@@ -98,6 +110,10 @@ impl hyper::body::Body for Masked {
             mask_headers(&mut trailers, &self.masker.secret);
             Ok(Frame::trailers(trailers))
         }))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.ended && self.trailers.is_none()
     }
 }
 

@@ -1,11 +1,11 @@
 //! The gateway as a process. All that it knows comes over one channel from the supervisor: first a [`Config`], then
-//! an [`Answer`] to each look-up. It sends [`Notice`]s back.
+//! [`Order`]s. It sends [`Notice`]s back. When the orders end, it reports what was still open, and exits.
 
 use std::collections::HashMap;
 use std::io::{self, BufReader};
 use std::net::SocketAddr;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 
 use serde::{Deserialize, Serialize};
@@ -14,8 +14,10 @@ use tokio::runtime::Runtime;
 use tokio::sync::oneshot;
 use vmrun_protocol::frame;
 
+use crate::live::Live;
+use crate::policy::Policy;
 use crate::upstream::{Network, Pending, Stream};
-use crate::{Config, Error, Event, Gateway, Host, Resolved};
+use crate::{Config, Error, Event, Gateway, Host, Resolved, lock};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Notice {
@@ -26,12 +28,15 @@ pub enum Notice {
     /// Only for a host that the policy has allowed.
     Resolve(Host),
     Event(Event),
+    Model(crate::model::Notice),
+    /// A new policy is in force.
+    Applied,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Answer {
-    pub host: Host,
-    pub result: Result<Resolved, String>,
+pub enum Order {
+    Resolved(Host, Result<Resolved, String>),
+    Policy(Box<Policy>),
 }
 
 /// A gateway that has made its system resources and started no thread, so that its process can be confined.
@@ -52,12 +57,13 @@ impl Process {
     ) -> Result<(), Error> {
         let config: Config = frame::read(&channel)?;
         let supervisor = Arc::new(Supervisor { channel: Mutex::new(channel.try_clone()?), waiting: Mutex::default() });
-        let reporter = supervisor.clone();
-        let gateway =
-            Gateway::new(config, supervisor.clone(), move |event| drop(reporter.send(&Notice::Event(event))))?;
+        let (reporter, notifier) = (supervisor.clone(), supervisor.clone());
+        let report = move |event| drop(reporter.send(&Notice::Event(event)));
+        let notify = move |notice| drop(notifier.send(&Notice::Model(notice)));
+        let gateway = Gateway::new(config, supervisor.clone(), report, notify)?;
         supervisor.send(&Notice::Ready { authority_pem: gateway.authority.certificate_pem() })?;
 
-        let runtime = self.runtime.handle().clone();
+        let (runtime, policy) = (self.runtime.handle().clone(), gateway.policy.clone());
         thread::spawn(move || {
             let _context = runtime.enter();
             while let Ok(stream) = accept() {
@@ -69,7 +75,7 @@ impl Process {
         });
         let (alive, supervisor_gone) = oneshot::channel::<()>();
         thread::spawn(move || {
-            supervisor.take_answers(channel);
+            supervisor.take_orders(channel, &policy);
             drop(alive);
         });
         let _ = self.runtime.block_on(supervisor_gone);
@@ -90,11 +96,18 @@ impl Supervisor {
         frame::write(&*lock(&self.channel), notice)
     }
 
-    fn take_answers(&self, channel: UnixStream) {
+    fn take_orders(&self, channel: UnixStream, live: &Live) {
         let mut reader = BufReader::new(channel);
-        while let Ok(Answer { host, result }) = frame::read(&mut reader) {
-            for waiter in lock(&self.waiting).remove(&host).unwrap_or_default() {
-                let _ = waiter.send(result.clone());
+        while let Ok(order) = frame::read(&mut reader) {
+            match order {
+                Order::Resolved(host, result) => {
+                    let waiters = lock(&self.waiting).remove(&host).unwrap_or_default();
+                    waiters.into_iter().for_each(|waiter| drop(waiter.send(result.clone())));
+                }
+                Order::Policy(policy) => {
+                    live.replace(*policy);
+                    let _ = self.send(&Notice::Applied);
+                }
             }
         }
     }
@@ -125,8 +138,4 @@ impl Network for Supervisor {
             Ok(Box::new(stream) as Box<dyn Stream>)
         })
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

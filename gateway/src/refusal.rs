@@ -11,49 +11,67 @@ use crate::{Body, Rule, Target, whole_body};
 #[error("{reason}")]
 pub struct Refusal {
     pub reason: String,
-    /// The narrowest rule that would let it through.
-    pub allow: Option<Rule>,
+    pub remedy: Option<Remedy>,
+}
+
+/// The narrowest rule that would let something through.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Remedy {
+    Allow(Rule),
+    Tunnel(Rule),
+}
+
+impl Remedy {
+    /// The flag that a start takes, ready for a shell.
+    pub fn flag(&self) -> String {
+        match self {
+            Self::Allow(rule) => format!("--allow {}", rule.for_shell()),
+            Self::Tunnel(rule) => format!("--tunnel {}", rule.for_shell()),
+        }
+    }
 }
 
 impl Refusal {
-    pub(crate) fn new(reason: impl Into<String>) -> Self {
-        Self { reason: reason.into(), allow: None }
+    pub fn new(reason: impl Into<String>) -> Self {
+        Self { reason: reason.into(), remedy: None }
+    }
+
+    pub fn denied_by(rule: &Rule) -> Self {
+        Self::new(format!("the rule `deny {rule}` forbids it"))
     }
 
     pub(crate) fn unless(self, allow: Rule) -> Self {
-        Self { allow: Some(allow), ..self }
+        Self { remedy: Some(Remedy::Allow(allow)), ..self }
     }
 
-    /// The flag that allows it, ready for a shell.
+    pub(crate) fn unless_tunnelled(self, target: &Target) -> Self {
+        Self { remedy: Some(Remedy::Tunnel(Rule::for_host(target.host.clone(), target.port))), ..self }
+    }
+
     pub fn flag(&self) -> Option<String> {
-        let rule = self.allow.as_ref()?.to_string();
-        Some(if rule.contains([' ', '[', '*']) { format!("--allow '{rule}'") } else { format!("--allow {rule}") })
+        self.remedy.as_ref().map(Remedy::flag)
     }
 
     pub(crate) fn message(&self, target: &Target) -> String {
-        let advice = self.flag().map(|flag| format!(" The user can allow it by starting vmrun with {flag}"));
-        format!("vmrun refused a request to {}: {}.{}", target.host, self.reason, advice.unwrap_or_default())
+        let advice = match &self.remedy {
+            Some(Remedy::Allow(rule)) => {
+                format!(" The user can allow it, outside the sandbox, with: vmrun net allow {}", rule.for_shell())
+            }
+            Some(remedy) => format!(" The user can allow it by starting vmrun with {}", remedy.flag()),
+            None => String::new(),
+        };
+        format!("vmrun refused a request to {}: {}.{advice}", target.host, self.reason)
     }
 }
 
 /// A reply of the gateway's own. Many clients show only the status line, so the message goes there too.
 pub fn text_reply(status: StatusCode, message: &str) -> Response<Body> {
-    let mut reply = reply(status, "text/plain; charset=utf-8", format!("{message}\n"));
+    let mut reply = Response::new(whole_body(format!("{message}\n")));
+    *reply.status_mut() = status;
+    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
     if let Ok(phrase) = ReasonPhrase::try_from(message.as_bytes()) {
         reply.extensions_mut().insert(phrase);
     }
-    reply
-}
-
-/// Agents show the message of a 400 in their provider's format and then stop. Other statuses make them retry.
-pub fn model_reply(message: &str) -> Response<Body> {
-    let body = serde_json::json!({"type": "error", "error": {"type": "invalid_request_error", "message": message}});
-    reply(StatusCode::BAD_REQUEST, "application/json", body.to_string())
-}
-
-fn reply(status: StatusCode, content_type: &'static str, body: String) -> Response<Body> {
-    let mut reply = Response::new(whole_body(body));
-    *reply.status_mut() = status;
-    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     reply
 }

@@ -1,7 +1,9 @@
 //! One HTTP request: judged, written out anew for the server, and its reply streamed back.
 
-use http_body_util::{BodyExt, Limited};
-use hyper::body::{Body as _, Incoming};
+use std::pin::Pin;
+
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::http::uri::{Authority, Scheme};
@@ -9,38 +11,14 @@ use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode, Uri, Version};
 use hyper_util::rt::TokioIo;
 
-use crate::connection::COPY_BYTES;
-use crate::policy::{Grant, narrowest};
-use crate::refusal::{model_reply, text_reply};
-use crate::{Body, BoxError, Gateway, Outcome, Refusal, Rule, Target, mask, model};
+use crate::event::{Entry, Way};
+use crate::mask::Masker;
+use crate::policy::Grant;
+use crate::refusal::text_reply;
+use crate::relay::{self, Checks};
+use crate::{Body, BoxError, Event, Gateway, Outcome, Refusal, Target, download, loan, mask};
 
-/// The most that a download's URL, and its headers, may carry out. Signed links to storage reach about 2,000 bytes.
-const MAX_DOWNLOAD_URL_BYTES: usize = 4096;
-const MAX_DOWNLOAD_HEADER_BYTES: usize = 2048;
-
-/// The body of a read-only POST. A git fetch lists the objects that it wants and has, at 50 bytes each.
-const MAX_QUERY_BODY_BYTES: usize = 16 << 20;
-
-/// All that a download needs. Credentials, cookies and headers that override the method are not among them.
-const DOWNLOAD_HEADERS: [&str; 17] = [
-    "accept",
-    "accept-encoding",
-    "accept-language",
-    "cache-control",
-    "content-encoding",
-    "content-length",
-    "content-type",
-    "git-protocol",
-    "host",
-    "if-match",
-    "if-modified-since",
-    "if-none-match",
-    "if-range",
-    "if-unmodified-since",
-    "pragma",
-    "range",
-    "user-agent",
-];
+const MAX_LOGGED_CHARACTERS: usize = 200;
 
 /// Headers about one connection, which a proxy does not pass on (RFC 9110, section 7.6.1).
 const HOP_HEADERS: [&str; 6] =
@@ -48,44 +26,34 @@ const HOP_HEADERS: [&str; 6] =
 
 impl Gateway {
     pub async fn answer(&self, target: &Target, tls: bool, request: Request<Incoming>) -> Response<Body> {
-        let (reply, outcome) = match self.forward(target, tls, request).await {
-            Ok(reply) => (reply, Outcome::Reached),
-            Err(error) => {
-                let outcome = Outcome::of(&*error);
-                (self.explain(target, &outcome), outcome)
-            }
+        // A request counts until the last byte of its reply.
+        let place = self.requests.clone().try_acquire_owned().ok();
+        let has_place = place.is_some();
+        let entry = Entry::open(target, &self.report, place);
+        entry.note(|event| event.request = Some(logged(request.method(), request.uri())));
+        let result = match has_place {
+            true => self.exchange(target, tls, request, &entry).await,
+            false => Err("the sandbox has too many requests open".into()),
         };
-        self.report(target, outcome);
-        reply
+        result.map(|reply| reply.map(|body| entry.counted(Way::In, body))).unwrap_or_else(|error| {
+            let outcome = Outcome::of(&*error);
+            let reply = self.explain(target, &outcome);
+            entry.note(|event| event.outcome = outcome);
+            reply
+        })
     }
 
     fn explain(&self, target: &Target, outcome: &Outcome) -> Response<Body> {
         match outcome {
-            Outcome::Refused(refusal) if self.policy.is_model_host(&target.host) => {
-                model_reply(&refusal.message(target))
+            Outcome::Refused(refusal) if let Some(model) = self.policy.now().model_at(&target.host) => {
+                model.refusal(&refusal.message(target))
             }
             Outcome::Refused(refusal) => text_reply(StatusCode::FORBIDDEN, &refusal.message(target)),
             Outcome::Failed(cause) => {
                 text_reply(StatusCode::BAD_GATEWAY, &format!("vmrun cannot reach {}: {cause}", target.host))
             }
-            Outcome::Reached => unreachable!("an error is never a success"),
+            Outcome::Reached(_) | Outcome::Held(_) => unreachable!("an error is neither"),
         }
-    }
-
-    async fn forward(
-        &self,
-        target: &Target,
-        tls: bool,
-        request: Request<Incoming>,
-    ) -> Result<Response<Body>, BoxError> {
-        let permit = self.requests.clone().try_acquire_owned().map_err(|_| "the sandbox has too many requests open")?;
-        let reply = self.exchange(target, tls, request).await?;
-        // A request counts until the last byte of its reply.
-        let holding_permit = move |error| {
-            let _held = &permit;
-            error
-        };
-        Ok(reply.map(|body| body.map_err(holding_permit).boxed_unsync()))
     }
 
     async fn exchange(
@@ -93,52 +61,118 @@ impl Gateway {
         target: &Target,
         tls: bool,
         request: Request<Incoming>,
+        entry: &Entry,
     ) -> Result<Response<Body>, BoxError> {
         let (mut head, body) = request.into_parts();
         check_names(&head, target, tls)?;
-        let grant = self.policy.judge(target, tls, head.method.as_str(), head.uri.path())?;
-        let websocket =
-            head.headers.get(header::UPGRADE).is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(b"websocket"));
-        let guest_upgrade = head.extensions.remove::<OnUpgrade>();
-        let over_http2 = head.version == Version::HTTP_2;
-        address_to(&mut head, target, tls)?;
-
-        let streamed = |body: Incoming| body.map_err(BoxError::from).boxed_unsync();
-        let body = match grant {
-            Grant::AsItIs => {
-                if websocket {
-                    set_websocket(&mut head.headers);
-                }
-                streamed(body)
-            }
-            Grant::Download => {
-                restrict_to_download(&mut head, target, body.is_end_stream())?;
-                Limited::new(body, MAX_QUERY_BODY_BYTES).boxed_unsync()
-            }
-            Grant::Model(model) => {
-                let permit = self.held_bodies.clone().acquire_owned().await?;
-                model::prepare(model, &mut head, body, self.policy.web_search(), permit).await?
+        let (method, uri) = (head.method.clone(), head.uri.clone());
+        let ask = || {
+            if let Err(refusal) = self.policy.now().judge(target, tls, method.as_str(), uri.path()) {
+                let event = Event::new(target.host.clone(), target.port, Outcome::Held(refusal));
+                (self.report)(Event { request: Some(logged(&method, &uri)), ..event });
             }
         };
+        self.policy.hold(target, ask).await;
+        let policy = self.policy.now();
+        let (grant, rule) = policy.judge(target, tls, method.as_str(), uri.path())?;
+        entry.note(|event| event.outcome = Outcome::Reached(rule));
 
-        let mut reply = self.upstream.send(Request::from_parts(head, body), over_http2).await?;
-        remove_hop_headers(reply.headers_mut());
-        // It would send clients to HTTP/3, which a guest cannot reach.
-        reply.headers_mut().remove(header::ALT_SVC);
-        *reply.version_mut() = Version::default();
-        match (grant, guest_upgrade) {
-            (Grant::AsItIs, Some(guest)) if websocket && reply.status() == StatusCode::SWITCHING_PROTOCOLS => {
-                set_websocket(reply.headers_mut());
-                tokio::spawn(join(guest, hyper::upgrade::on(&mut reply)));
-                Ok(reply.map(streamed))
+        let may_upgrade = matches!(grant, Grant::AsItIs) || matches!(grant, Grant::Loan(loan) if !loan.downloads_only);
+        let upgrade = take_upgrade(&mut head).filter(|_| may_upgrade);
+        let over_http2 = head.version == Version::HTTP_2;
+        address_to(&mut head, target, tls)?;
+        let pull_token = self.pull_tokens.presented(&head).filter(|_| matches!(grant, Grant::Download));
+        let mut body = body.map_err(BoxError::from).boxed_unsync();
+        if matches!(grant, Grant::Download | Grant::PullToken) || policy.has_credential(target) {
+            entry.note(|event| event.dropped_credential = pull_token.is_none() && loan::brings_identity(&head));
+            loan::remove_identity(&mut head)?;
+            body = without_trailers(body);
+        }
+        let send = |request: Request<Body>| {
+            let sending = self.upstream.send(target, request.map(|body| entry.counted(Way::Out, body)), over_http2);
+            let entry = entry.clone();
+            async move {
+                let mut reply = sending.await?;
+                entry.note(|event| event.status = Some(reply.status().as_u16()));
+                remove_hop_headers(reply.headers_mut());
+                // It would send clients to HTTP/3, which a guest cannot reach.
+                reply.headers_mut().remove(header::ALT_SVC);
+                *reply.version_mut() = Version::default();
+                Ok(reply)
             }
-            _ if reply.status() == StatusCode::SWITCHING_PROTOCOLS => {
-                Err("the server switched protocols unasked".into())
+        };
+        let body = match grant {
+            Grant::AsItIs => body,
+            Grant::Download | Grant::PullToken => download::restrict(&mut head, target, body)?,
+            Grant::Loan(loan) => {
+                let body = if loan.downloads_only { download::restrict(&mut head, target, body)? } else { body };
+                loan.put_on(&mut head)?;
+                body
             }
-            (Grant::Model(model), _) => mask::reply(reply.map(streamed), &model.secret),
-            _ => Ok(reply.map(streamed)),
+            Grant::Model(model) => {
+                // Boxed, because the compiler cannot otherwise prove it `Send`.
+                let exchange: Pin<Box<dyn Future<Output = _> + Send>> =
+                    Box::pin(self.desk.exchange(model, head, body, send));
+                return exchange.await;
+            }
+        };
+        head.headers.extend(pull_token.map(|token| (header::AUTHORIZATION, token)));
+        if let Grant::PullToken = grant {
+            head.headers.remove(header::ACCEPT_ENCODING);
+        }
+        if let Some((protocol, _)) = &upgrade {
+            set_upgrade(&mut head.headers, protocol);
+        }
+
+        let mut reply = send(Request::from_parts(head, body)).await?;
+        if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
+            let (protocol, guest) = upgrade.ok_or("the server switched protocols unasked")?;
+            set_upgrade(reply.headers_mut(), &protocol);
+            self.join(target, grant, [guest, hyper::upgrade::on(&mut reply)], entry.clone());
+        }
+        match grant {
+            Grant::Loan(loan) => loan.forms().try_fold(reply, mask::reply),
+            Grant::PullToken => self.pull_tokens.learn(reply).await,
+            _ => Ok(reply),
         }
     }
+
+    /// Carries a connection on after an upgrade.
+    fn join(&self, target: &Target, grant: Grant<'_>, [guest, server]: [OnUpgrade; 2], entry: Entry) {
+        let masks = match grant {
+            Grant::Loan(loan) => loan.forms().map(Masker::new).collect(),
+            _ => Vec::new(),
+        };
+        let joined = async move {
+            let (guest, server) = (TokioIo::new(guest.await?), TokioIo::new(server.await?));
+            relay::both_ways(guest, server, &entry, Checks { masks, server_name: None }).await
+        };
+        let withdrawn = self.policy.withdrawn(target.clone());
+        tokio::spawn(async move {
+            tokio::select! { _ = joined => {}, () = withdrawn => {} }
+        });
+    }
+}
+
+fn logged(method: &Method, uri: &Uri) -> (String, String) {
+    (format!("{:.16}", method.as_str()), format!("{:.MAX_LOGGED_CHARACTERS$}", uri.path()))
+}
+
+/// The protocol that the guest asks to switch to. After a switch to HTTP/2 or TLS, requests would go unjudged.
+fn take_upgrade(head: &mut Parts) -> Option<(HeaderValue, OnUpgrade)> {
+    let guest = head.extensions.remove::<OnUpgrade>()?;
+    let protocol = head.headers.get(header::UPGRADE)?;
+    let name = protocol.to_str().ok()?.to_ascii_lowercase();
+    (!["h2", "http/", "tls/"].iter().any(|unjudged| name.contains(unjudged))).then(|| (protocol.clone(), guest))
+}
+
+/// Some servers take trailers as headers, and so would take an identity there.
+fn without_trailers(body: Body) -> Body {
+    let emptied = |frame: hyper::body::Frame<_>| match frame.is_trailers() {
+        true => hyper::body::Frame::trailers(HeaderMap::new()),
+        false => frame,
+    };
+    body.map_frame(emptied).boxed_unsync()
 }
 
 /// Every name that the request gives must be the one that was dialled, or an allowed host could front for another.
@@ -188,37 +222,6 @@ fn address_to(head: &mut Parts, target: &Target, tls: bool) -> Result<(), BoxErr
     Ok(())
 }
 
-fn restrict_to_download(head: &mut Parts, target: &Target, has_no_body: bool) -> Result<(), Refusal> {
-    let others: Vec<_> =
-        head.headers.keys().filter(|name| !DOWNLOAD_HEADERS.contains(&name.as_str())).cloned().collect();
-    for name in others {
-        head.headers.remove(name);
-    }
-    let url_bytes = head.uri.path_and_query().map_or(0, |path| path.as_str().len());
-    let header_bytes: usize = head.headers.values().map(|value| value.len() + 1).sum();
-    let reason = if head.method != Method::POST && !has_no_body {
-        "a download has no request body"
-    } else if head.method == Method::POST && !is_plain_query(head) {
-        "it only looks like a git fetch or an audit"
-    } else if url_bytes > MAX_DOWNLOAD_URL_BYTES || header_bytes > MAX_DOWNLOAD_HEADER_BYTES {
-        "its URL or its headers are too long for a download"
-    } else {
-        return Ok(());
-    };
-    let host = Rule::for_host(target.host.clone(), target.port);
-    Err(Refusal::new(reason).unless(narrowest(host, head.method.as_str(), head.uri.path())))
-}
-
-/// A forge's API takes file names in its paths and tokens in its queries, so a path's end alone proves nothing.
-fn is_plain_query(head: &Parts) -> bool {
-    let path = head.uri.path();
-    let content_types: Vec<_> = head.headers.get_all(header::CONTENT_TYPE).iter().collect();
-    let is_git = content_types == ["application/x-git-upload-pack-request"]
-        && !path.contains('%')
-        && !path.trim_start_matches('/').starts_with("api/");
-    head.uri.query().is_none() && (is_git || !path.ends_with("/git-upload-pack"))
-}
-
 fn remove_hop_headers(headers: &mut HeaderMap) {
     let listed = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
     let named: Vec<_> = listed.flat_map(|list| list.split(',')).map(|name| name.trim().to_ascii_lowercase()).collect();
@@ -231,12 +234,7 @@ fn remove_hop_headers(headers: &mut HeaderMap) {
     }
 }
 
-fn set_websocket(headers: &mut HeaderMap) {
+fn set_upgrade(headers: &mut HeaderMap, protocol: &HeaderValue) {
     headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
-    headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
-}
-
-async fn join(guest: OnUpgrade, server: OnUpgrade) -> Result<(u64, u64), BoxError> {
-    let (mut guest, mut server) = (TokioIo::new(guest.await?), TokioIo::new(server.await?));
-    Ok(tokio::io::copy_bidirectional_with_sizes(&mut guest, &mut server, COPY_BYTES, COPY_BYTES).await?)
+    headers.insert(header::UPGRADE, protocol.clone());
 }

@@ -4,10 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use wildmatch::WildMatchPattern;
 
-use crate::host::stored_as_text;
-use crate::{Host, Target};
+use crate::{Host, Target, stored_as_text};
 
 /// `[METHOD[,METHOD] ]HOST[:PORT][/PATH-GLOB]`. A host may start with `*.`, and a `*` in the path matches anything.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,15 +36,39 @@ impl Rule {
         Self { methods: methods.iter().map(|&method| method.into()).collect(), path: path.map(Into::into), ..self }
     }
 
+    /// The one host that it names, unless it has a wildcard.
+    pub fn exact_host(&self) -> Option<&Host> {
+        (!self.subdomains).then_some(&self.host)
+    }
+
+    /// As a shell reads it back.
+    pub fn for_shell(&self) -> String {
+        let text = self.to_string();
+        let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-@%:+".contains(&byte));
+        if is_plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
+    }
+
+    /// Whether it is about all methods and paths.
+    pub(crate) fn is_whole(&self) -> bool {
+        self.methods.is_empty() && self.path.is_none()
+    }
+
+    pub fn names(&self, host: &Host) -> bool {
+        if self.subdomains { host.is_subdomain_of(&self.host) } else { *host == self.host }
+    }
+
     pub(crate) fn covers(&self, target: &Target) -> bool {
-        let host = if self.subdomains { target.host.is_subdomain_of(&self.host) } else { target.host == self.host };
-        host && self.port.map_or(matches!(target.port, 80 | 443), |port| port == target.port)
+        self.port.map_or(matches!(target.port, 80 | 443), |port| port == target.port) && self.names(&target.host)
+    }
+
+    pub(crate) fn takes(&self, method: &str) -> bool {
+        self.methods.is_empty() || self.methods.iter().any(|own| own == method)
     }
 
     pub(crate) fn matches(&self, target: &Target, method: &str, path: &str) -> bool {
         self.covers(target)
-            && (self.methods.is_empty() || self.methods.iter().any(|allowed| allowed == method))
-            && self.path.as_ref().is_none_or(|glob| WildMatchPattern::<'*', '\0'>::new(glob).matches(path))
+            && self.takes(method)
+            && self.path.as_ref().is_none_or(|glob| crate::path::matches(path, glob))
     }
 }
 
@@ -98,6 +120,32 @@ impl fmt::Display for Rule {
 }
 
 stored_as_text!(Rule);
+
+/// `HOST[:PORT]`, whose bytes are passed on unread.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Tunnel(pub(crate) Rule);
+
+impl FromStr for Tunnel {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let rule: Rule = text.parse()?;
+        if rule.is_whole() {
+            Ok(Self(rule))
+        } else {
+            Err("a tunnel is HOST[:PORT]; nothing sees its methods or paths".into())
+        }
+    }
+}
+
+impl fmt::Display for Tunnel {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+stored_as_text!(Tunnel);
 
 /// `HOST:PORT:ADDRESS:PORT`, as in curl. An empty field matches anything, or changes nothing.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,25 +1,30 @@
 //! The gateway as a whole, between an in-memory guest and an in-memory server. Nothing is ever dialled.
 
+mod changing;
+mod lending;
+mod passing;
+
 use std::convert::Infallible;
 use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full};
+use http_body_util::{BodyExt, Either, Full};
 use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, DuplexStream};
 use vmrun_protocol::{Destination, frame};
 
 use crate::authority::Authority;
-use crate::policy::{Download, Model, Policy, Preset};
+use crate::model::{Credential, Format, Model};
+use crate::policy::{Download, Policy, Preset};
 use crate::upstream::{Network, Pending, Stream};
-use crate::{Config, Event, Gateway, Host, Outcome, Resolved, Secret};
+use crate::{Config, Event, Gateway, Host, Loan, Outcome, Proxies, Resolved, Secret};
 
 const KEY: &str = "sk-canary-0123456789";
 const PUBLIC: &str = "198.51.100.7";
@@ -54,11 +59,21 @@ impl Network for World {
         let (ours, theirs) = tokio::io::duplex(1 << 16);
         let (records, authority, wrong_name) = (self.records.clone(), self.authority.clone(), self.wrong_name.clone());
         tokio::spawn(async move {
+            let mut stream = tokio::io::BufReader::new(ours);
+            // As a proxy, it takes plain requests itself, and plays the server after a CONNECT.
+            let is_tunnel = address.port() == 3128 && stream.fill_buf().await.unwrap().starts_with(b"CONNECT");
+            if is_tunnel {
+                let head = read_head(&mut stream).await;
+                records.lock().unwrap().requests.push(head);
+                stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
+            }
             match address.port() {
-                80 => serve(ours, records).await,
-                7 => echo(ours).await,
+                80 | 3128 if !is_tunnel => serve(stream, records).await,
+                7 => echo(stream).await,
                 _ => {
-                    let hello = tokio_rustls::LazyConfigAcceptor::new(Default::default(), ours).await.unwrap();
+                    let Ok(hello) = tokio_rustls::LazyConfigAcceptor::new(Default::default(), stream).await else {
+                        return;
+                    };
                     let name =
                         wrong_name.unwrap_or_else(|| hello.client_hello().server_name().unwrap().parse().unwrap());
                     if let Ok(stream) = hello.into_stream(authority.server_config(&name).unwrap()).await {
@@ -69,6 +84,14 @@ impl Network for World {
         });
         Box::pin(async { Ok(Box::new(theirs) as Box<dyn Stream>) })
     }
+}
+
+async fn read_head(stream: &mut impl Stream) -> String {
+    let mut head = String::new();
+    while !head.ends_with("\r\n\r\n") {
+        head.push(stream.read_u8().await.unwrap().into());
+    }
+    head
 }
 
 async fn echo(stream: impl Stream) {
@@ -82,6 +105,10 @@ async fn serve(stream: impl Stream, records: Arc<Mutex<Records>>) {
         let records = records.clone();
         async move {
             let mut reply = Response::builder();
+            if request.uri().path() == "/stream" {
+                let seen = format!("{:?} {}", request.version(), request.headers()["te"].to_str().unwrap());
+                return Ok(reply.header("x-seen", seen).body(Either::Left(request.into_body())).unwrap());
+            }
             if request.headers().contains_key("upgrade") {
                 let upgrade = hyper::upgrade::on(&mut request);
                 tokio::spawn(async { echo(TokioIo::new(upgrade.await.unwrap())).await });
@@ -97,7 +124,8 @@ async fn serve(stream: impl Stream, records: Arc<Mutex<Records>>) {
             for (asked, answered) in [("x-api-key", "x-echo"), ("x-encode", "content-encoding")] {
                 reply = head.headers.get(asked).into_iter().fold(reply, |reply, value| reply.header(answered, value));
             }
-            Ok::<_, Infallible>(reply.body(Full::new(Bytes::from(text))).unwrap())
+            let text = if head.uri.path() == "/token" { r#"{"token":"issued"}"#.into() } else { text };
+            Ok::<_, Infallible>(reply.body(Either::Right(Full::new(Bytes::from(text)))).unwrap())
         }
     });
     let server = hyper_util::server::conn::auto::Builder::new(TokioExecutor::new());
@@ -107,6 +135,9 @@ async fn serve(stream: impl Stream, records: Arc<Mutex<Records>>) {
 struct Setup {
     preset: Preset,
     allow: &'static [&'static str],
+    tunnel: &'static [&'static str],
+    loans: Vec<Loan>,
+    variables: &'static [(&'static str, &'static str)],
     connect_to: &'static [&'static str],
     answers: Vec<&'static str>,
     wrong_name: Option<&'static str>,
@@ -118,6 +149,9 @@ impl Default for Setup {
         Self {
             preset: Preset::Balanced,
             allow: &[],
+            tunnel: &[],
+            loans: Vec::new(),
+            variables: &[],
             connect_to: &[],
             answers: vec![PUBLIC],
             wrong_name: None,
@@ -128,6 +162,8 @@ impl Default for Setup {
 
 struct Fixture {
     gateway: Arc<Gateway>,
+    /// What the servers' certificates come from.
+    servers: Arc<Authority>,
     records: Arc<Mutex<Records>>,
 }
 
@@ -140,33 +176,46 @@ impl Setup {
         let model = Model {
             routes: vec!["POST model.test/v1/messages".parse().unwrap()],
             query: vec!["beta".into()],
-            header: "x-api-key".into(),
-            prefix: String::new(),
-            secret: Secret::new(KEY).unwrap(),
+            endpoint_named_by_user: false,
+            plain_http: false,
+            format: Format::Anthropic,
+            credential: Some(Credential {
+                header: "x-api-key".into(),
+                prefix: String::new(),
+                secret: Secret::new(KEY).unwrap(),
+                account: Vec::new(),
+            }),
         };
         let registry = Download { rule: "registry.test".parse().unwrap(), named_by_user: false };
         let (records, authority) = (Arc::<Mutex<Records>>::default(), Arc::new(Authority::new().unwrap()));
         let config = Config {
-            policy: Policy::new(
-                self.preset,
-                self.allow.iter().map(|rule| rule.parse().unwrap()).collect(),
-                vec![registry],
-                Some(model),
-            ),
+            policy: Policy {
+                preset: self.preset,
+                allow: self.allow.iter().map(|rule| rule.parse().unwrap()).collect(),
+                tunnel: self.tunnel.iter().map(|rule| rule.parse().unwrap()).collect(),
+                registries: vec![registry],
+                models: vec![model],
+                loans: self.loans,
+                ..Policy::default()
+            },
+            proxies: Proxies::from_variables(|name| Some(self.variables.iter().find(|set| set.0 == name)?.1.into()))
+                .unwrap(),
             connect_to: self.connect_to.iter().map(|entry| entry.parse().unwrap()).collect(),
             trust_roots: vec![if self.trusted { der(&authority) } else { der(&Authority::new().unwrap()) }.to_vec()],
+            ..Config::default()
         };
         let answers = self.answers.iter().map(|address| address.parse().unwrap()).collect();
         let world = World {
             records: records.clone(),
             answers,
-            authority,
+            authority: authority.clone(),
             wrong_name: self.wrong_name.map(|name| name.parse().unwrap()),
         };
         let events = records.clone();
         let gateway =
-            Gateway::new(config, Arc::new(world), move |event| events.lock().unwrap().events.push(event)).unwrap();
-        Fixture { gateway, records }
+            Gateway::new(config, Arc::new(world), move |event| events.lock().unwrap().events.push(event), drop)
+                .unwrap();
+        Fixture { gateway, servers: authority, records }
     }
 }
 
@@ -179,15 +228,19 @@ impl Fixture {
     }
 
     async fn open_tls(&self, host: &str, name: &str, protocol: &str) -> io::Result<impl Stream + use<>> {
-        let mut roots = rustls::RootCertStore::empty();
-        roots.add(der(&self.gateway.authority)).unwrap();
-        let builder =
-            rustls::ClientConfig::builder_with_provider(crate::crypto()).with_safe_default_protocol_versions();
-        let mut config = builder.unwrap().with_root_certificates(roots).with_no_client_auth();
-        config.alpn_protocols = vec![protocol.into()];
-        tokio_rustls::TlsConnector::from(Arc::new(config))
-            .connect(name.to_owned().try_into().unwrap(), self.open(host, 443).await)
-            .await
+        connect_tls(self.open(host, 443).await, &self.gateway.authority, name, protocol).await
+    }
+
+    async fn websocket(&self, host: &str) -> impl Stream + use<> {
+        let mut stream = self.open_tls(host, host, "http/1.1").await.unwrap();
+        let head = format!("GET / HTTP/1.1\r\nhost: {host}\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n");
+        stream.write_all(head.as_bytes()).await.unwrap();
+        assert!(read_head(&mut stream).await.starts_with("HTTP/1.1 101"));
+        stream
+    }
+
+    fn events(&self) -> Vec<Event> {
+        self.records.lock().unwrap().events.clone()
     }
 
     /// Sends one request over TLS, and gives the whole reply.
@@ -210,6 +263,20 @@ impl Fixture {
     }
 }
 
+async fn connect_tls(
+    stream: DuplexStream,
+    trusted: &Authority,
+    name: &str,
+    protocol: &str,
+) -> io::Result<impl Stream + use<>> {
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(der(trusted)).unwrap();
+    let builder = rustls::ClientConfig::builder_with_provider(crate::crypto()).with_safe_default_protocol_versions();
+    let mut config = builder.unwrap().with_root_certificates(roots).with_no_client_auth();
+    config.alpn_protocols = vec![protocol.into()];
+    tokio_rustls::TlsConnector::from(Arc::new(config)).connect(name.to_owned().try_into().unwrap(), stream).await
+}
+
 fn request(host: &str, line: &str, headers: &str, body: &[u8]) -> Vec<u8> {
     let length = if body.is_empty() { String::new() } else { format!("content-length: {}\r\n", body.len()) };
     [format!("{line} HTTP/1.1\r\nhost: {host}\r\nconnection: close\r\n{length}{headers}\r\n").as_bytes(), body].concat()
@@ -225,7 +292,10 @@ async fn exchange(mut stream: impl Stream, bytes: &[u8]) -> String {
 async fn n4_a_refused_host_is_never_looked_up_and_the_reply_says_how_to_allow_it() {
     let fixture = Setup { connect_to: &["drop.test:443:127.0.0.1:9"], ..Setup::default() }.start();
     let reply = fixture.ask("drop.test", "POST /x", "", "data").await;
-    assert!(reply.starts_with("HTTP/1.1 403 vmrun refused") && reply.ends_with("with --allow drop.test\n"), "{reply}");
+    assert!(
+        reply.starts_with("HTTP/1.1 403 vmrun refused") && reply.ends_with("vmrun net allow drop.test\n"),
+        "{reply}"
+    );
     assert_eq!(exchange(fixture.open("drop.test", 22).await, b"SSH-2.0-x\r\n").await, "");
     assert_eq!(exchange(fixture.open("drop.test\0.registry.test", 80).await, b"GET / HTTP/1.0\r\n\r\n").await, "");
     fixture.assert_no_egress();
@@ -358,29 +428,12 @@ async fn c6_the_key_goes_only_over_tls_that_proves_the_models_name() {
 }
 
 #[tokio::test]
-async fn a_websocket_to_an_allowed_host_carries_bytes_both_ways() {
-    let fixture = Setup { allow: &["a.test"], ..Setup::default() }.start();
-    let mut stream = fixture.open_tls("a.test", "a.test", "http/1.1").await.unwrap();
-    stream
-        .write_all(b"GET / HTTP/1.1\r\nhost: a.test\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n")
-        .await
-        .unwrap();
-    let mut head = Vec::new();
-    while !head.ends_with(b"\r\n\r\n") {
-        head.push(stream.read_u8().await.unwrap());
-    }
-    assert!(head.starts_with(b"HTTP/1.1 101"));
-    stream.write_u32(0xdead_beef).await.unwrap();
-    assert_eq!(stream.read_u32().await.unwrap(), 0xdead_beef);
-}
-
-#[tokio::test]
 async fn n8_an_api_call_cannot_pass_for_a_git_fetch() {
     let fixture = Setup::default().start();
     let git = "content-type: application/x-git-upload-pack-request\r\n";
     for (line, headers) in [
         ("POST /api/v4/projects/1/repository/files/git-upload-pack", git),
-        ("POST /a/b.git/git-upload-pack?private_token=theirs", git),
+        ("POST /a/b.git/git-upload-pack?content=data", git),
         ("POST /a/b.git/git-upload-pack", "content-type: application/json\r\n"),
     ] {
         assert!(fixture.ask("gitlab.com", line, headers, "0000").await.starts_with("HTTP/1.1 403"), "{line}");

@@ -1,106 +1,175 @@
-//! Requests to the model: the guest's credentials come off, the body is checked, and the user's key goes on.
+//! Requests to a model. The guest's credentials come off, the body is checked, the user's key goes on, and the reply
+//! is metered and masked on its way back.
 
-mod anthropic;
+mod check;
+mod ledger;
+mod meter;
+mod prices;
+mod relay;
+mod rewrite;
+#[cfg(test)]
+mod tests;
 
-use std::io::Read;
+use std::sync::Arc;
 
-use bytes::Bytes;
-use flate2::read::MultiGzDecoder;
-use http_body_util::{BodyExt, LengthLimitError, Limited};
-use hyper::Method;
-use hyper::body::Incoming;
-use hyper::header::{self, HeaderName, HeaderValue};
+use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::http::request::Parts;
-use tokio::sync::OwnedSemaphorePermit;
+use hyper::http::uri::Scheme;
+use hyper::{Method, Request, Response, StatusCode};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::sync::Semaphore;
 
-use crate::policy::Model;
-use crate::{Body, BoxError, Refusal, whole_body};
+pub use self::check::Tools;
+use self::ledger::Ledger;
+use self::meter::Meter;
+pub use self::prices::Prices;
+use crate::{Body, BoxError, Refusal, Rule, Secret, mask, whole_body};
 
-/// Anthropic's own limit is 32 MB.
-const MAX_BODY_BYTES: usize = 40 << 20;
+/// Requests are read whole to be checked. This many may be in memory at a time.
+const MAX_HELD_BODIES: usize = 8;
 
-/// A guest that stalls must not keep the few places for bodies for ever.
-const READ_TIME: std::time::Duration = std::time::Duration::from_secs(300);
-
-/// Every header that carries someone's identity, and those that could split an echo of ours past the mask.
-const DROPPED_HEADERS: [&str; 10] = [
-    "api-key",
-    "authorization",
-    "content-encoding",
-    "content-length",
-    "cookie",
-    "expect",
-    "range",
-    "te",
-    "x-api-key",
-    "x-http-method-override",
-];
-
-/// A body in memory, which gives its permit back when the last byte has been sent.
-struct Held {
-    bytes: Bytes,
-    _permit: OwnedSemaphorePermit,
+/// Routes that speak one format, and the credential that is lent for them.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Model {
+    /// The only requests that get the credential.
+    pub routes: Vec<Rule>,
+    /// The user's own base URL names the host, so it may have a private address.
+    pub endpoint_named_by_user: bool,
+    /// That URL begins with `http:`. Otherwise the credential travels only over TLS.
+    pub plain_http: bool,
+    pub format: Format,
+    /// The query parameters that pass. Providers also take keys there.
+    pub query: Vec<String>,
+    /// Without one, the agent has signed in inside the guest, and its own credential passes.
+    pub credential: Option<Credential>,
 }
 
-impl AsRef<[u8]> for Held {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Credential {
+    pub header: String,
+    /// What precedes the secret in the header, such as `Bearer `.
+    pub prefix: String,
+    pub secret: Secret,
+    /// Headers that choose among the accounts which the secret opens.
+    pub account: Vec<(String, String)>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Format {
+    Anthropic,
+    OpenaiResponses,
+    OpenaiChat,
+    Gemini,
+    /// AWS's JSON protocol, with the operation in a header. Its replies count no tokens.
+    Kiro,
+    /// Requests that run no model, such as for a list of models or an organisation's settings.
+    Account,
+    /// Any other JSON. It is neither checked nor metered.
+    Other,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Notice {
+    /// One for each request that cost something. No token is in two counts.
+    Usage {
+        model: String,
+        input_tokens: u64,
+        output_tokens: u64,
+        cache_read_tokens: u64,
+        cache_write_tokens: u64,
+        dollars: f64,
+    },
+    /// Sent once.
+    BudgetSpent,
+    /// A subscription has no more until this time, in seconds since 1970.
+    UsageLimit { resets_at: u64 },
+}
+
+impl Model {
+    /// Whether all that these routes can cost is counted.
+    pub fn is_metered(&self) -> bool {
+        !matches!(self.format, Format::Kiro | Format::Other)
+    }
+
+    /// Agents show the message of a 400 in their provider's format and then stop. Other statuses make them retry.
+    pub(crate) fn refusal(&self, message: &str) -> Response<Body> {
+        let kind = "invalid_request_error";
+        let body = match self.format {
+            Format::Anthropic => json!({"type": "error", "error": {"type": kind, "message": message}}),
+            Format::OpenaiResponses | Format::OpenaiChat | Format::Account | Format::Other => {
+                json!({"error": {"type": kind, "message": message, "param": null, "code": null}})
+            }
+            Format::Gemini => json!({"error": {"code": 400, "status": "INVALID_ARGUMENT", "message": message}}),
+            Format::Kiro => json!({"__type": "ValidationException", "message": message}),
+        };
+        own_reply(StatusCode::BAD_REQUEST, body.to_string())
     }
 }
 
-pub async fn prepare(
-    model: &Model,
-    head: &mut Parts,
-    body: Incoming,
-    web_search: bool,
-    permit: OwnedSemaphorePermit,
-) -> Result<Body, BoxError> {
-    let bytes = match tokio::time::timeout(READ_TIME, Limited::new(body, MAX_BODY_BYTES).collect()).await? {
-        Ok(collected) => decode(head, collected.to_bytes())?,
-        Err(error) if error.is::<LengthLimitError>() => return Err(too_large().into()),
-        Err(error) => return Err(error),
-    };
-    if head.method != Method::GET || !bytes.is_empty() {
-        anthropic::check(&bytes, web_search)?;
-        // The provider must read the body as we did.
-        head.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    }
-    keep_listed_query(head, &model.query)?;
-    for name in DROPPED_HEADERS {
-        head.headers.remove(name);
-    }
-    head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-    let mut credential = HeaderValue::try_from(format!("{}{}", model.prefix, model.secret.expose()))?;
-    credential.set_sensitive(true);
-    head.headers.insert(HeaderName::try_from(&model.header)?, credential);
-    Ok(whole_body(Bytes::from_owner(Held { bytes, _permit: permit })))
+/// Where all of one gateway's requests to models pass.
+pub(crate) struct Desk {
+    tools: Tools,
+    ledger: Arc<Ledger>,
+    held_bodies: Arc<Semaphore>,
 }
 
-/// What is sent on is the decoded body, so that the provider cannot find anything else in the encoded one.
-fn decode(head: &Parts, bytes: Bytes) -> Result<Bytes, Refusal> {
-    match head.headers.get(header::CONTENT_ENCODING).map(HeaderValue::as_bytes) {
-        None | Some(b"identity") => Ok(bytes),
-        Some(b"gzip") => {
-            let mut plain = Vec::new();
-            let read = MultiGzDecoder::new(&bytes[..]).take(MAX_BODY_BYTES as u64 + 1).read_to_end(&mut plain);
-            read.map_err(|_| Refusal::new("its body is not valid gzip"))?;
-            if plain.len() > MAX_BODY_BYTES { Err(too_large()) } else { Ok(plain.into()) }
+impl Desk {
+    /// `budget` is the dollars that are left.
+    pub fn new(
+        budget: Option<f64>,
+        prices: Prices,
+        tools: Tools,
+        notify: impl Fn(Notice) + Send + Sync + 'static,
+    ) -> Self {
+        let ledger = Arc::new(Ledger::new(budget, prices, Box::new(notify)));
+        Self { tools, ledger, held_bodies: Arc::new(Semaphore::new(MAX_HELD_BODIES)) }
+    }
+
+    /// Serves a request on one of the model's routes, whose URI is absolute. An error may be a [`Refusal`].
+    ///
+    /// What `send` gives must be able to outlive this call, since a guest that hangs up still has to pay.
+    pub async fn exchange<Sending>(
+        &self,
+        model: &Model,
+        mut head: Parts,
+        body: Body,
+        send: impl FnOnce(Request<Body>) -> Sending,
+    ) -> Result<Response<Body>, BoxError>
+    where
+        Sending: Future<Output = Result<Response<Body>, BoxError>> + Send + 'static,
+    {
+        if head.uri.scheme() != Some(&Scheme::HTTPS) && !model.plain_http {
+            return Err(Refusal::new("the model is reached only over HTTPS").into());
         }
-        Some(_) => Err(Refusal::new("its body has an encoding that cannot be checked")),
+        // A WebSocket would pass unchecked. On this status, clients go on at once with plain requests.
+        if model.format == Format::OpenaiResponses && head.method == Method::GET {
+            return Ok(own_reply(StatusCode::UPGRADE_REQUIRED, "{}".into()));
+        }
+        let bytes = rewrite::read_body(&head, body, self.held_bodies.clone().acquire_owned().await?).await?;
+        let order = check::request(model.format, &head, &bytes, &self.tools)?;
+        if self.ledger.has_budget() && !model.is_metered() {
+            return Err(Refusal::new("what it costs cannot be counted against the budget").into());
+        }
+        rewrite::head(model, &mut head, !bytes.is_empty())?;
+        let reply = match order {
+            Some(order) => {
+                let meter = Meter::new(model.format, self.ledger.admit(order).await?);
+                relay::metered(meter, Request::from_parts(head, whole_body(bytes)), send).await?
+            }
+            None => send(Request::from_parts(head, whole_body(bytes))).await?,
+        };
+        match &model.credential {
+            Some(credential) => mask::reply(reply, &credential.secret),
+            None => Ok(reply),
+        }
     }
 }
 
-fn too_large() -> Refusal {
-    Refusal::new(format!("its body is over the limit of {} MiB", MAX_BODY_BYTES >> 20))
-}
-
-fn keep_listed_query(head: &mut Parts, listed: &[String]) -> Result<(), BoxError> {
-    let Some(query) = head.uri.query() else { return Ok(()) };
-    let is_listed = |pair: &&str| listed.iter().any(|name| pair.split('=').next() == Some(name));
-    let kept = query.split(['&', ';']).filter(is_listed).collect::<Vec<_>>().join("&");
-    let mut parts = head.uri.clone().into_parts();
-    parts.path_and_query =
-        Some(format!("{}{}{kept}", head.uri.path(), if kept.is_empty() { "" } else { "?" }).parse()?);
-    head.uri = parts.try_into()?;
-    Ok(())
+fn own_reply(status: StatusCode, json: String) -> Response<Body> {
+    let mut reply = Response::new(whole_body(json));
+    *reply.status_mut() = status;
+    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    reply
 }
