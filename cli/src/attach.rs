@@ -1,8 +1,7 @@
 //! Joins this process's streams and signals to a command in a sandbox.
 
-use std::fs::File;
 use std::io::{self, IsTerminal, Write};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender};
@@ -10,30 +9,51 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use signal_hook::consts::{SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
 use signal_hook::iterator::Signals;
 use vmrun_protocol::process::{CHUNK_BYTES, INPUT_WINDOW, Input, Stream, Streams};
+use vmrun_sandbox::screen::Filter;
 use vmrun_sandbox::supervisor::{Connection, InputSender, Report, Summary};
 
-use crate::filter::Filter;
+use crate::detach_keys::DetachKeys;
 use crate::progress::Bars;
-use crate::terminal::{self, RawMode};
+use crate::terminal::{self, Output, RawMode};
+use crate::{net, say};
 
-pub fn run(mut connection: Connection, streams: Streams, progress: &Bars) -> Result<Summary> {
-    progress.wait("Starting the sandbox");
+/// How long Ctrl+] waits for a `d` before it is passed on.
+const SECOND_KEY_TIME: Timespec = Timespec { tv_sec: 1, tv_nsec: 500_000_000 };
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Part {
+    /// This process started the command, and stands for it.
+    Owner { may_detach: bool },
+    /// It came later. No signal to it ends the command, and it types only into one that has a screen.
+    Visitor,
+}
+
+/// Gives `None` if it detached.
+pub fn run(mut connection: Connection, part: Part, progress: &Bars) -> Result<Option<Summary>> {
     let mut attached = None;
     loop {
         match (connection.receive()?, &mut attached) {
-            (Report::Started, _) => {
+            (Report::Started { streams, published }, _) => {
                 progress.clear();
-                attached = Some(Attached::new(&connection.input, streams)?);
+                net::note_published(&published);
+                if part == Part::Visitor && !streams.interactive() {
+                    say::note("showing its output from here on; Ctrl+C leaves it running");
+                }
+                attached = Some(Attached::new(&connection.input, streams, part)?);
             }
             (Report::Output(stream, bytes), Some(attached)) => attached.show(stream, &bytes),
             (Report::Taken, Some(attached)) => drop(attached.in_flight.try_recv()),
-            (Report::Finished(summary), _) => return Ok(*summary),
-            _ => {
+            (Report::Finished(summary), _) => return Ok(Some(*summary)),
+            (Report::Detached, _) if part == (Part::Owner { may_detach: false }) => {
+                anyhow::bail!("the command was cut off")
+            }
+            (Report::Detached, _) => return Ok(None),
+            (Report::Ended, _) => {
                 let write_error = attached.take().and_then(|mut attached| attached.write_error.take());
                 if let Some(error) = write_error {
                     return Err(anyhow::Error::from(error)
@@ -41,6 +61,7 @@ pub fn run(mut connection: Connection, streams: Streams, progress: &Bars) -> Res
                 }
                 progress.wait("Bringing the work back");
             }
+            (Report::Output(..) | Report::Taken, None) => {}
         }
     }
 }
@@ -50,6 +71,7 @@ struct Attached {
     outputs: [Option<Output>; 2],
     _raw: Option<RawMode>,
     input: InputSender,
+    part: Part,
     /// Holds a token for each message of input that the guest has yet to take.
     in_flight: Receiver<()>,
     ended: Arc<AtomicBool>,
@@ -59,24 +81,30 @@ struct Attached {
 }
 
 impl Attached {
-    fn new(input: &InputSender, streams: Streams) -> Result<Self> {
+    /// `streams` are the command's.
+    fn new(input: &InputSender, streams: Streams, part: Part) -> Result<Self> {
         let raw = streams.interactive().then(RawMode::enter).transpose()?;
         let ended = Arc::new(AtomicBool::new(false));
-        // `SIGHUP` ends this process as usual, and the supervisor then hangs up on the command.
+        // `SIGHUP` ends this process as usual, and the supervisor decides what becomes of the command.
         let signals = Signals::new([SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH])?;
         // The window may have changed while the machine started.
-        if terminal::size() != streams.size {
+        if part != Part::Visitor && terminal::size() != streams.size {
             input.send(&Input::Resize(terminal::size()))?;
         }
         let (for_signals, for_stdin, flag) = (input.clone(), input.clone(), ended.clone());
-        thread::spawn(move || pass_signals(signals, &for_signals, &flag));
+        thread::spawn(move || pass_signals(signals, &for_signals, part, &flag));
         let ((window, in_flight), (stop, stop_reading)) = (mpsc::sync_channel(INPUT_WINDOW), io::pipe()?);
-        thread::spawn(move || pass_stdin(&for_stdin, &window, &stop));
-        let outputs = [Output::new(io::stdout().as_fd()).ok(), Output::new(io::stderr().as_fd()).ok()];
+        if part != Part::Visitor || streams.interactive() {
+            let keys = (streams.interactive() && part != Part::Owner { may_detach: false }).then(DetachKeys::default);
+            thread::spawn(move || pass_stdin(&for_stdin, keys, &window, &stop));
+        }
+        let outputs =
+            [io::stdout().as_fd(), io::stderr().as_fd()].map(|output| Output::new(output, Filter::default()).ok());
         Ok(Self {
             outputs,
             _raw: raw,
             input: input.clone(),
+            part,
             in_flight,
             ended,
             _stop_reading: stop_reading,
@@ -86,8 +114,10 @@ impl Attached {
 
     fn show(&mut self, stream: Stream, bytes: &[u8]) {
         let output = &mut self.outputs[stream as usize];
-        if let Some(Err(error)) = output.as_mut().map(|output| output.write(bytes)) {
-            *output = None;
+        if let Some(Err(error)) = output.as_mut().map(|output| output.write_all(bytes)) {
+            if output.take().is_some_and(|output| output.is_terminal()) || self.part == Part::Visitor {
+                return self.input.leave();
+            }
             let _ = self.input.send(&Input::Close(stream));
             // A reader that has had enough is the command's business. A full disk it would never hear of.
             self.write_error = (error.kind() != io::ErrorKind::BrokenPipe).then_some(error);
@@ -101,77 +131,48 @@ impl Drop for Attached {
     }
 }
 
-/// A pipe or a file gets the guest's bytes as they are. A terminal gets only what is safe.
-struct Output {
-    file: File,
-    filter: Option<Filter>,
-}
-
-impl Output {
-    fn new(descriptor: BorrowedFd<'_>) -> io::Result<Self> {
-        Ok(Self {
-            file: descriptor.try_clone_to_owned()?.into(),
-            filter: descriptor.is_terminal().then(Filter::default),
-        })
-    }
-
-    fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
-        let filtered = self.filter.as_mut().map(|filter| filter.pass(bytes));
-        let mut rest = filtered.as_deref().unwrap_or(bytes);
-        while !rest.is_empty() {
-            match rustix::io::write(&self.file, rest) {
-                Ok(written) => rest = &rest[written..],
-                // Whoever started us may have left the descriptor non-blocking.
-                Err(Errno::AGAIN | Errno::INTR) => drop(poll(&mut [PollFd::new(&self.file, PollFlags::OUT)], None)),
-                Err(error) => return Err(error.into()),
-            }
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Output {
-    fn drop(&mut self) {
-        if let Some(filter) = &self.filter {
-            let _ = self.file.write_all(filter.reset().as_bytes());
-        }
-    }
-}
-
-fn pass_signals(mut signals: Signals, input: &InputSender, ended: &AtomicBool) {
+fn pass_signals(mut signals: Signals, input: &InputSender, part: Part, ended: &AtomicBool) {
     for signal in &mut signals {
-        if ended.load(Ordering::SeqCst) {
+        match signal {
             // The supervisor goes on saving the work without us.
-            let _ = signal_hook::low_level::emulate_default_handler(signal);
-        } else {
-            let _ =
-                input.send(&if signal == SIGWINCH { Input::Resize(terminal::size()) } else { Input::Signal(signal) });
+            _ if ended.load(Ordering::SeqCst) => drop(signal_hook::low_level::emulate_default_handler(signal)),
+            SIGWINCH => drop(input.send(&Input::Resize(terminal::size()))),
+            _ if part == Part::Visitor => input.leave(),
+            _ => drop(input.send(&Input::Signal(signal))),
         }
     }
 }
 
-fn pass_stdin(input: &InputSender, window: &SyncSender<()>, stop: &io::PipeReader) {
-    let stdin = rustix::stdio::stdin();
+fn pass_stdin(input: &InputSender, mut keys: Option<DetachKeys>, window: &SyncSender<()>, stop: &io::PipeReader) {
+    let (stdin, is_terminal) = (rustix::stdio::stdin(), io::stdin().is_terminal());
     let mut buffer = vec![0; CHUNK_BYTES];
-    while window.send(()).is_ok() {
-        let length = loop {
-            let mut watched = [PollFd::new(stop, PollFlags::IN), PollFd::new(&stdin, PollFlags::IN)];
-            if poll(&mut watched, None).is_err() {
-                continue;
-            } else if !watched[0].revents().is_empty() {
-                return;
-            } else if terminal::is_in_background() {
+    loop {
+        let mut watched = [PollFd::new(stop, PollFlags::IN), PollFd::new(&stdin, PollFlags::IN)];
+        let is_holding = keys.as_ref().is_some_and(DetachKeys::is_holding);
+        let (bytes, detach) = match poll(&mut watched, is_holding.then_some(&SECOND_KEY_TIME)) {
+            Err(_) => continue,
+            Ok(0) => (keys.as_mut().map(DetachKeys::release).unwrap_or_default(), false),
+            _ if !watched[0].revents().is_empty() => return,
+            // A terminal that has closed is no end of input: a shell inside would exit on that.
+            _ if is_terminal && watched[1].revents().contains(PollFlags::HUP) => return input.leave(),
+            _ if terminal::is_in_background() => {
                 thread::sleep(Duration::from_millis(200));
                 continue;
             }
-            match rustix::io::read(stdin, &mut buffer) {
-                Err(Errno::AGAIN | Errno::INTR) => {}
-                read => break read.unwrap_or(0),
-            }
+            _ => match (rustix::io::read(stdin, &mut buffer), &mut keys) {
+                (Err(Errno::AGAIN | Errno::INTR), _) => continue,
+                (Ok(0) | Err(_), Some(_)) => return input.leave(),
+                (Ok(0) | Err(_), None) => return drop(window.send(()).map(|()| input.send(&Input::End))),
+                (Ok(length), Some(keys)) => keys.feed(&buffer[..length]),
+                (Ok(length), None) => (buffer[..length].into(), false),
+            },
         };
-        let message = if length == 0 { Input::End } else { Input::Data(buffer[..length].into()) };
-        if input.send(&message).is_err() || length == 0 {
+        // Typing takes no token, so that the detach keys are read even while the command reads nothing.
+        let has_room = bytes.is_empty() || keys.is_some() || window.send(()).is_ok();
+        if !has_room || !bytes.is_empty() && input.send(&Input::Data(bytes)).is_err() {
             return;
+        } else if detach {
+            return input.leave();
         }
     }
 }

@@ -1,23 +1,23 @@
-//! `vmrun diff`, `apply` and `sync`.
+//! `vmrun diff`, `apply`, `sync` and `push`.
 
 use std::io::{self, BufRead, BufReader, IsTerminal, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use vmrun_sandbox::Exchange;
-use vmrun_sandbox::state::Name;
+use vmrun_sandbox::{Handle, Task, Wish};
 use vmrun_workspace::Merged;
 
-use crate::say;
+use crate::{advise, output, say, start, terminal};
 
 const MAX_LISTED: usize = 20;
 /// The exit code for a conflict, as git has it.
 const CONFLICT: u8 = 1;
 
-pub fn diff(name: Option<Name>, stat: bool, as_json: bool) -> Result<u8> {
-    let workspace = Exchange::with(name)?.latest()?;
+pub fn diff(sandbox: &Handle, stat: bool, as_json: bool) -> Result<u8> {
+    sandbox.require_clone()?;
+    let workspace = sandbox.latest()?;
     if as_json {
-        return crate::manage::print(&format!("{:#}\n", serde_json::json!(workspace.changed_files()?)));
+        return output::json(&workspace.changed_files()?);
     }
     let is_terminal = io::stdout().is_terminal();
     let options: &[&str] = if stat {
@@ -50,10 +50,8 @@ pub fn diff(name: Option<Name>, stat: bool, as_json: bool) -> Result<u8> {
     }
 }
 
-pub fn apply(name: Option<Name>, named: &[PathBuf]) -> Result<u8> {
-    let exchange = Exchange::with(name)?;
-    let (merged, backup) = exchange.apply(named)?;
-    let name = &exchange.name;
+pub fn apply(sandbox: &Handle, named: &[PathBuf]) -> Result<u8> {
+    let ((merged, backup), name) = (sandbox.apply(named)?, &sandbox.name);
     let status = show(
         &merged,
         "applied",
@@ -69,6 +67,40 @@ pub fn apply(name: Option<Name>, named: &[PathBuf]) -> Result<u8> {
         say::hint(&format!("after reading it, take such a file with `vmrun apply {name} -- PATH`"));
     }
     Ok(status)
+}
+
+pub fn sync(sandbox: &Handle) -> Result<u8> {
+    match sandbox.sync()? {
+        Some(merged) => Ok(show_sync(&merged)),
+        None => start::run(&Wish::resume(&sandbox.name, Task::Sync, Default::default())),
+    }
+}
+
+pub fn push(sandbox: &Handle, remote: Option<String>, with_untracked: bool) -> Result<u8> {
+    start::bring_back(sandbox)?;
+    let (workspace, name) = (sandbox.returned()?, &sandbox.name);
+    let no_branch = || {
+        advise(
+            format!("the sandbox {name} has no branch in your repository"),
+            format!("`vmrun report {name}` says what it did"),
+        )
+    };
+    let (branch, commit) = workspace.returned_branch()?.ok_or_else(no_branch)?;
+    let found =
+        workspace.remotes()?.list.into_iter().find(|known| remote.as_ref().is_none_or(|wanted| known.name == *wanted));
+    let by_hand = format!("push it yourself, with `git push REMOTE {}`", say::quoted(&branch));
+    let remote = found.ok_or_else(|| advise("the project has no such remote on HTTPS or SSH", by_hand))?;
+    let untracked = workspace.users_untracked_in(&commit)?;
+    if !untracked.is_empty() && !with_untracked {
+        say::labelled(say::WARNING, "warning:", &format!("{branch} holds files that you had left untracked:"));
+        untracked.iter().take(MAX_LISTED).for_each(|path| say::detail(path));
+        if terminal::confirm(&format!("Push them to {}?", say::inert(&remote.name))) != Some(true) {
+            return Err(advise("nothing was pushed", "--with-untracked pushes them too"));
+        }
+    }
+    workspace.push(&remote, &commit, &branch)?;
+    say::note(&format!("pushed {branch} to {}", remote.name));
+    Ok(0)
 }
 
 pub fn show_sync(merged: &Merged) -> u8 {

@@ -2,11 +2,19 @@
 
 mod arguments;
 mod attach;
+mod checkpoints;
+mod copy;
+mod detach_keys;
+mod doctor;
 mod exchange;
-mod filter;
 mod manage;
+mod net;
+mod output;
 mod progress;
+mod report;
 mod say;
+mod settings;
+mod start;
 mod summary;
 mod terminal;
 
@@ -14,10 +22,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use vmrun_sandbox::supervisor::Connection;
-use vmrun_sandbox::{Advice, Exchange, Task};
+use vmrun_sandbox::{Advice, Handle, Task};
 
-use crate::arguments::{Arguments, Command, Options};
+use crate::arguments::{AgentStart, Arguments, Command, Sandbox};
 
 /// The exit code for a failure of vmrun itself, as `timeout` and `env` use it.
 const OWN_FAILURE: u8 = 125;
@@ -40,34 +47,44 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> Result<u8> {
+    let find = |sandbox: Sandbox| Handle::find(sandbox.name);
     match command {
-        Command::Claude { options, prompt, arguments } => {
-            start(&Task::Agent { name: "claude", prompt, arguments }, options)
-        }
-        Command::Shell { options } => start(&Task::Shell, options),
-        Command::Run { options, command } => start(&Task::Run(command), options),
-        Command::Diff { name, stat, json } => exchange::diff(name, stat, json),
-        Command::Apply { name, paths } => exchange::apply(name, &paths),
-        Command::Sync { name } => {
-            let sandbox = Exchange::with(name)?;
-            sandbox.sync()?.map_or_else(
-                || start(&Task::Sync, Options::named(sandbox.name)),
-                |merged| Ok(exchange::show_sync(&merged)),
-            )
-        }
-        Command::Ls { json } => manage::list(json),
+        Command::Claude(start) => agent("claude", start),
+        Command::Shell(options) => start::run(&options.wish(Task::Shell)),
+        Command::Run { options, command } => start::run(&options.wish(Task::Run(command))),
+        Command::Ls(json) => manage::list(json.json),
+        Command::Attach(sandbox) => start::attach(&find(sandbox)?),
+        Command::Exec { sandbox, command } => start::exec(&find(sandbox)?, command),
+        Command::Cp { from, to, force } => copy::run(&from, &to, force),
+        Command::Logs { sandbox, follow } => manage::logs(&find(sandbox)?, follow),
+        Command::Stop { names, force } => manage::stop(names, force),
         Command::Rm { names, force } => manage::remove(names, force),
-        Command::Doctor { json } => manage::doctor(json),
+        Command::Prune { dry_run } => manage::prune(dry_run),
+        Command::Diff { sandbox, stat, json } => exchange::diff(&find(sandbox)?, stat, json.json),
+        Command::Apply { sandbox, paths } => exchange::apply(&find(sandbox)?, &paths),
+        Command::Sync(sandbox) => exchange::sync(&find(sandbox)?),
+        Command::Push { sandbox, remote, with_untracked } => exchange::push(&find(sandbox)?, remote, with_untracked),
+        Command::Report { sandbox, html, json } => report::show(&find(sandbox)?, html, json.json),
+        Command::Checkpoint { sandbox, list, json, .. } if list || json.json => {
+            checkpoints::list(&find(sandbox)?, json.json)
+        }
+        Command::Checkpoint { sandbox, label, .. } => checkpoints::take(&find(sandbox)?, label),
+        Command::Rewind { sandbox, to, no_resume } => checkpoints::rewind(&find(sandbox)?, to.as_deref(), !no_resume),
+        Command::Fork { sandbox, new, from } => checkpoints::fork(&find(sandbox)?, from.as_deref(), new),
+        Command::Net(command) => net::run(command),
+        Command::Port { words, json } => net::port(&words, json.json),
+        Command::Secret(command) => settings::secret(command),
+        Command::Trust { revoke } => settings::trust(revoke),
+        Command::Config { name, json } => settings::show(name, json.json),
+        Command::Doctor(json) => doctor::run(json.json),
     }
 }
 
-fn start(task: &Task, options: Options) -> Result<u8> {
-    let progress = progress::Bars::new();
-    let prepared =
-        vmrun_sandbox::prepare(task, options.name.clone(), options.branch.clone(), options.settings(), &progress)?;
-    let program = prepared.program();
-    let streams = terminal::streams();
-    let summary = attach::run(Connection::open(prepared, streams)?, streams, &progress)?;
-    drop(progress);
-    Ok(summary::show(&summary, task, &program))
+fn agent(name: &str, AgentStart { prompt, options, arguments }: AgentStart) -> Result<u8> {
+    start::run(&options.wish(Task::Agent { name: name.into(), prompt, arguments }))
+}
+
+/// An error with a next step.
+fn advise(message: impl Into<String>, hint: impl Into<String>) -> anyhow::Error {
+    Advice { message: message.into(), hint: hint.into() }.into()
 }

@@ -1,102 +1,132 @@
-//! Commands that start no sandbox.
+//! Listing, stopping and removing sandboxes, and reading their output.
 
-use std::io::{self, Write};
-use std::time::UNIX_EPOCH;
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
+use std::thread;
 
 use anyhow::Result;
-use serde_json::{Value, json};
-use vmrun_sandbox::doctor::{self, Verdict};
-use vmrun_sandbox::state::{Listed, Name, Sandbox};
-use vmrun_sandbox::{Advice, Folders};
+use serde_json::json;
+use vmrun_sandbox::screen::Filter;
+use vmrun_sandbox::state::Name;
+use vmrun_sandbox::{Advice, Folders, Handle, Status};
 
-use crate::{OWN_FAILURE, say};
+use crate::progress::Bars;
+use crate::terminal::Output;
+use crate::{OWN_FAILURE, advise, output, say, start, summary};
+
+const PRUNE_AGE_SECONDS: u64 = 7 * 86_400;
 
 pub fn list(as_json: bool) -> Result<u8> {
-    let mut entries = Vec::new();
-    let mut rows = vec![["NAME", "STATE", "AGE", "AGENT", "PROJECT"].map(String::from)];
-    for Listed { name, running, record } in Sandbox::list(&Folders::of_user()?)? {
-        let record = match record {
-            Ok(record) => record,
-            Err(error) => {
-                say::error(&Advice::of(&error));
-                continue;
+    let all = Handle::all(&Folders::of_user()?)?;
+    // All are asked at once, so that those that are stuck cost one wait between them.
+    let statuses: Vec<_> = thread::scope(|scope| {
+        let asking: Vec<_> = all.iter().map(|sandbox| scope.spawn(|| sandbox.status())).collect();
+        asking.into_iter().map(|thread| thread.join().expect("the thread does not panic")).collect()
+    });
+    let (mut entries, mut rows) = (Vec::new(), Vec::new());
+    for (sandbox, status) in all.iter().zip(statuses) {
+        let Ok(record) = sandbox.record().inspect_err(|error| say::error(&Advice::of(error))) else { continue };
+        let unreturned = status == Status::Stopped && record.unreturned;
+        let (state, detail, spending) = match status {
+            Status::Running { dollars, is_limited: true, .. } => ("running", ", at its usage limit", dollars),
+            Status::Running { dollars, is_attached, .. } => {
+                ("running", if is_attached { "" } else { ", detached" }, dollars)
             }
+            Status::Stopped => ("stopped", if unreturned { ", holds work" } else { "" }, 0.0),
+            Status::Starting => ("starting", "", 0.0),
+            Status::Stuck => ("stuck", "", 0.0),
         };
-        let state = if running { "running" } else { "stopped" };
-        let unreturned = record.unreturned && !running;
-        let project = record.workspace.project.root().to_string_lossy();
+        let (project, branch) = (record.workspace.project.root().to_string_lossy(), record.workspace.branch());
+        let (dollars, disk) = (record.dollars + spending, sandbox.disk_bytes());
         entries.push(json!({
-            "name": name, "state": state, "created": record.created, "agent": record.agent,
-            "project": project, "unreturned": unreturned,
+            "name": sandbox.name, "state": state, "created": record.created, "agent": record.agent, "project": project,
+            "branch": branch, "dollars": dollars, "disk_bytes": disk, "unreturned": unreturned,
         }));
-        let state = if unreturned { "stopped, holds work" } else { state };
         rows.push([
-            name.to_string(),
-            state.into(),
-            age(record.created),
-            record.agent.unwrap_or("-".into()),
-            say::inert(&project),
+            sandbox.name.to_string(),
+            format!("{state}{detail}"),
+            output::age(record.created),
+            record.agent.clone().unwrap_or("-".into()),
+            branch.unwrap_or("-").into(),
+            if record.agent.is_some() { output::dollars(dollars) } else { "-".into() },
+            output::bytes(disk),
+            project.into(),
         ]);
     }
-    print(&if as_json { format!("{:#}\n", Value::from(entries)) } else { table(&rows) })
+    match as_json {
+        true => output::json(&entries),
+        false => {
+            output::print(&output::table(["NAME", "STATE", "AGE", "AGENT", "BRANCH", "SPEND", "DISK", "PROJECT"], rows))
+        }
+    }
+}
+
+pub fn logs(sandbox: &Handle, follow: bool) -> Result<u8> {
+    let mut stdout = Output::new(io::stdout().as_fd(), Filter::for_replay())?;
+    // Ctrl+C would leave the terminal in whatever modes the log has set.
+    if io::stdout().is_terminal() && follow {
+        stdout.reset_after_each_write();
+    }
+    output::written(sandbox.read_output(&mut stdout, follow))
+}
+
+/// Tries them all, and fails if any did.
+fn for_each(names: Vec<Option<Name>>, action: impl Fn(&Handle) -> Result<()>) -> u8 {
+    let results = names.into_iter().map(|name| action(&Handle::find(name)?));
+    let failures = results.filter_map(Result::err).inspect(|error| say::error(&Advice::of(error)));
+    if failures.count() == 0 { 0 } else { OWN_FAILURE }
+}
+
+pub fn stop(names: Vec<Name>, force: bool) -> Result<u8> {
+    let names = if names.is_empty() { vec![None] } else { names.into_iter().map(Some).collect() };
+    Ok(for_each(names, |sandbox| stop_one(sandbox, force)))
+}
+
+pub fn stop_one(sandbox: &Handle, force: bool) -> Result<()> {
+    let (name, asked_at, progress) = (&sandbox.name, vmrun_sandbox::since_epoch().as_secs(), Bars::new());
+    progress.wait("Stopping the sandbox");
+    let was_running = sandbox.stop(force)?;
+    drop(progress);
+    say::note(&format!("{name} {}", if was_running { "is stopped" } else { "was not running" }));
+    match sandbox.account()?.filter(|account| account.ending.is_some_and(|(_, time)| time >= asked_at)) {
+        Some(account) if was_running => summary::show_work(name, &account, true),
+        _ if was_running && sandbox.record().is_ok_and(|record| record.unreturned) => {
+            say::hint(&format!("not all of its work has come back; `vmrun exec {name} -- true` brings it"));
+        }
+        _ => {}
+    }
+    Ok(())
 }
 
 pub fn remove(names: Vec<Name>, force: bool) -> Result<u8> {
-    let folders = Folders::of_user()?;
-    let remove_one = |name: Name| -> Result<()> {
-        let sandbox = Sandbox::open(&folders, name.clone())?;
-        if !force && sandbox.record()?.is_some_and(|record| record.unreturned) {
-            let hint =
-                format!("`vmrun run --name {name} -- true` says what, and `vmrun rm --force {name}` discards it");
-            return Err(
-                Advice { message: format!("the sandbox {name} holds work that has not come back"), hint }.into()
-            );
+    Ok(for_each(names.into_iter().map(Some).collect(), |sandbox| {
+        let name = &sandbox.name;
+        if force {
+            sandbox.stop(true)?;
+        } else if sandbox.is_running() {
+            return Err(advise(format!("the sandbox {name} is running"), format!("`vmrun stop {name}` ends it first")));
+        } else if let Err(error) = start::bring_back(sandbox) {
+            say::error(&Advice::of(&error));
         }
-        sandbox.remove()
-    };
-    let failures =
-        names.into_iter().filter_map(|name| remove_one(name).err()).inspect(|error| say::error(&Advice::of(error)));
-    Ok(if failures.count() == 0 { 0 } else { OWN_FAILURE })
+        sandbox.remove(force)
+    }))
 }
 
-pub fn doctor(as_json: bool) -> Result<u8> {
-    let checks = doctor::run()?;
-    let lines = checks.iter().map(|check| {
-        let (style, word) = match check.verdict {
-            Verdict::Ok => (say::GOOD, "ok"),
-            Verdict::Warning => (say::WARNING, "warning"),
-            Verdict::Failed => (say::ERROR, "failed"),
-        };
-        let hint =
-            if check.hint.is_empty() { String::new() } else { format!("{:21}{}\n", "", say::inert(&check.hint)) };
-        format!("{style}{word:8}{style:#}{:13}{}\n{hint}", check.name, say::inert(&check.detail))
-    });
-    print(&if as_json { serde_json::to_string_pretty(&checks)? + "\n" } else { lines.collect() })?;
-    Ok(checks.iter().any(|check| check.verdict == Verdict::Failed).into())
-}
-
-fn age(created: u64) -> String {
-    match UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().saturating_sub(created) {
-        seconds @ ..60 => format!("{seconds}s"),
-        seconds @ ..3600 => format!("{}m", seconds / 60),
-        seconds @ ..86_400 => format!("{}h", seconds / 3600),
-        seconds => format!("{}d", seconds / 86_400),
+pub fn prune(dry_run: bool) -> Result<u8> {
+    let now = vmrun_sandbox::since_epoch().as_secs();
+    let (mut count, mut bytes) = (0, 0);
+    for sandbox in Handle::all(&Folders::of_user()?)? {
+        let is_old =
+            sandbox.record().is_ok_and(|record| !record.is_named && record.last_started + PRUNE_AGE_SECONDS < now);
+        if is_old && !sandbox.is_running() && sandbox.holds_work().is_ok_and(|holds| !holds) {
+            let size = sandbox.disk_bytes();
+            if dry_run || sandbox.remove(false).inspect_err(|error| say::error(&Advice::of(error))).is_ok() {
+                output::print(&format!("{}\n", sandbox.name))?;
+                (count, bytes) = (count + 1, bytes + size);
+            }
+        }
     }
-}
-
-fn table<const N: usize>(rows: &[[String; N]]) -> String {
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    let line =
-        |row: &[String; N]| row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>();
-    rows.iter().map(|row| line(row).trim_end().to_owned() + "\n").collect()
-}
-
-/// A reader that closes the pipe has had all that it wants.
-pub fn print(text: &str) -> Result<u8> {
-    let mut stdout = anstream::stdout();
-    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(0),
-    }
+    let (verb, plural) = (if dry_run { "would remove" } else { "removed" }, if count == 1 { "" } else { "es" });
+    say::note(&format!("{verb} {count} sandbox{plural}, {}", output::bytes(bytes)));
+    Ok(0)
 }

@@ -3,79 +3,91 @@
 use std::ffi::OsStr;
 
 use vmrun_protocol::process::Exit;
+use vmrun_sandbox::account::{Account, Ending};
+use vmrun_sandbox::state::Name;
 use vmrun_sandbox::supervisor::Summary;
-use vmrun_sandbox::{Task, Trouble};
+use vmrun_sandbox::{Place, Trouble};
 use vmrun_workspace::{Changes, Returned};
 
-use crate::{OWN_FAILURE, say};
+use crate::{OWN_FAILURE, net, report, say};
 
 const MAX_LISTED: usize = 10;
+/// The exit code for a run that a limit ended, as `timeout` has it.
+const LIMIT_REACHED: u8 = 124;
 
 /// Gives the exit code.
-pub fn show(summary: &Summary, task: &Task, program: &OsStr) -> u8 {
-    let name = &summary.name;
+pub fn show(summary: &Summary, program: &OsStr) -> u8 {
+    let Summary { name, account, kept, .. } = summary;
     match &summary.exit {
         Ok(Exit::NotFound) => say::note(&format!("{}: command not found in the sandbox", program.display())),
         Ok(Exit::CannotRun(reason)) => say::note(&format!("cannot run {}: {reason:.200}", program.display())),
         Ok(_) => {}
         Err(advice) => say::error(advice),
     }
-    show_troubles(&summary.troubles);
-    if let Some(status) = &summary.gateway_died {
-        say::labelled(
-            say::WARNING,
-            "warning:",
-            &format!("the gateway ended early ({status}), which left the sandbox without a network"),
-        );
+    let ending = account.ending.map_or(Ending::Finished, |(ending, _)| ending);
+    if !matches!(ending, Ending::Finished | Ending::Failed) {
+        say::note(&format!("{name} {}", account.outcome().unwrap_or_default()));
     }
-    if summary.synced.is_none() {
-        show_returned(&summary.returned, None, summary);
+    show_troubles(&account.places, kept.then_some(name));
+    if !account.spend.by_model.is_empty() {
+        say::note(&format!("spent {}", report::spent(&account.spend)));
     }
-    for path in summary.shadowed.iter().take(MAX_LISTED) {
-        say::note(&format!("a file with a secret name was not written to your folder; it is at {path}"));
+    if summary.synced.is_none() || account.stuck.is_some() {
+        show_work(name, account, *kept);
     }
-    if let Some(reason) = &summary.stuck {
-        say::labelled(say::ERROR, "error:", &format!("not all work came back: {reason}"));
-        say::hint(&format!(
-            "the sandbox is kept; open it with `vmrun shell --name {name}`, and leaving that tries again"
-        ));
-    } else if summary.kept && summary.exit.is_ok() && summary.synced.is_none() {
-        let resume = match task {
-            Task::Agent { name: agent, .. } => format!("vmrun {agent} --name {name} -- --continue"),
-            _ => format!("vmrun shell --name {name}"),
-        };
+    if *kept && account.stuck.is_none() && summary.exit.is_ok() && summary.synced.is_none() {
+        let resume = format!("vmrun {} --name {name}", summary.agent.as_deref().unwrap_or("shell"));
         say::note(&format!("the sandbox is kept: `{resume}` resumes it, and `vmrun rm {name}` removes it"));
     }
     match (&summary.exit, &summary.synced) {
+        _ if matches!(ending, Ending::Timeout | Ending::Budget) => LIMIT_REACHED,
+        _ if ending == Ending::GatewayDied => OWN_FAILURE,
         (Err(_), _) => OWN_FAILURE,
         (_, Some(Ok(merged))) => crate::exchange::show_sync(merged),
         (_, Some(Err(advice))) => {
             say::error(advice);
             OWN_FAILURE
         }
-        (Ok(Exit::Code(0)), _) if summary.stuck.is_some() => OWN_FAILURE,
+        (Ok(Exit::Code(0)), _) if account.stuck.is_some() => OWN_FAILURE,
         (Ok(exit), _) => exit.status(),
     }
 }
 
-fn show_troubles(troubles: &[Trouble]) {
-    for Trouble { host, port, refused, reason, flag, count } in troubles.iter().take(MAX_LISTED) {
-        let place = if matches!(port, 80 | 443) { host.to_string() } else { format!("{host}:{port}") };
-        let times = if *count > 1 { format!(" ({count} times)") } else { String::new() };
-        let advice = flag.as_ref().map(|flag| format!("; to allow it, add {flag}")).unwrap_or_default();
-        say::note(&format!(
-            "{} {place}{times}: {reason}{advice}",
-            if *refused { "refused" } else { "could not reach" }
+/// What came back and what did not. `stays` is whether the sandbox will still be there to take it from.
+pub fn show_work(name: &Name, account: &Account, stays: bool) {
+    show_returned(&account.returned, None, name, stays);
+    for path in account.shadowed.iter().take(MAX_LISTED) {
+        say::note(&format!("a file with a secret name was not written to your folder; it is at {path}"));
+    }
+    if let Some(reason) = &account.stuck {
+        say::labelled(say::ERROR, "error:", &format!("not all work came back: {reason}"));
+        say::hint(&format!(
+            "the sandbox is kept; open it with `vmrun shell --name {name}`, and leaving that tries again"
         ));
     }
-    if troubles.len() > MAX_LISTED {
-        say::note(&format!("and {} more hosts", troubles.len() - MAX_LISTED));
+}
+
+fn show_troubles(places: &[Place], sandbox: Option<&Name>) {
+    let troubles = places.iter().flat_map(|place| {
+        [("refused", &place.refused), ("could not reach", &place.failed)]
+            .into_iter()
+            .filter_map(move |(verb, trouble)| Some((verb, place, trouble.as_ref()?)))
+    });
+    for (verb, place, Trouble { reason, remedy, count, .. }) in troubles.clone().take(MAX_LISTED) {
+        let times = if *count > 1 { format!(" ({count} times)") } else { String::new() };
+        let advice = remedy
+            .as_ref()
+            .map(|remedy| format!("; to allow it, {}", net::how_to_allow(remedy, sandbox)))
+            .unwrap_or_default();
+        say::note(&format!("{verb} {}{times}: {reason}{advice}", place.name()));
+    }
+    if let more @ 1.. = troubles.skip(MAX_LISTED).count() {
+        say::note(&format!("and {more} more hosts"));
     }
 }
 
 /// `inner` is the path of a repository inside the project, if this is about one.
-fn show_returned(returned: &Returned, inner: Option<&str>, summary: &Summary) {
-    let name = &summary.name;
+fn show_returned(returned: &Returned, inner: Option<&str>, name: &Name, stays: bool) {
     let git = inner.map_or("git".into(), |path| format!("git -C {}", say::quoted(path)));
     if let Some(Changes { branch, commit_count, newest, diffstat, flags, .. }) = &returned.changes {
         let diffstat = if diffstat.is_empty() { "no file changed" } else { diffstat };
@@ -100,7 +112,7 @@ fn show_returned(returned: &Returned, inner: Option<&str>, summary: &Summary) {
             Some(branch) if returned.shared => {
                 format!("its files are in place; `git reset {branch}` makes its commits yours")
             }
-            Some(branch) if summary.kept && inner.is_none() => {
+            Some(branch) if stays && inner.is_none() => {
                 format!(
                     "see it with `vmrun diff {name}`; take the files with `vmrun apply {name}`, or the commits with `git merge {branch}`"
                 )
@@ -123,5 +135,5 @@ fn show_returned(returned: &Returned, inner: Option<&str>, summary: &Summary) {
             "{path} is a repository or work tree of its own, so its files are only in the sandbox; move them into the project there"
         ));
     }
-    returned.inner.iter().for_each(|(path, returned)| show_returned(returned, Some(path), summary));
+    returned.inner.iter().for_each(|(path, returned)| show_returned(returned, Some(path), name, stays));
 }

@@ -7,8 +7,10 @@
 
 mod boot;
 mod children;
+mod clock;
 mod command;
 mod disks;
+mod freeze;
 mod network;
 mod shares;
 mod start;
@@ -53,6 +55,11 @@ fn answer(connection: Socket, children: &Arc<Children>) -> std::io::Result<()> {
         Request::Run(command) => return command::run(&command, connection, children),
         Request::Start(start) => start::run(&start).map_err(|error| format!("{error:#}")),
         Request::Mount(mounts) => shares::mount_all(&mounts).map_err(|error| format!("{error:#}")),
+        Request::Forward(ports) => network::ports::forward_to_host(&ports).map_err(|error| format!("{error:#}")),
+        Request::Connect(port) => return network::ports::connect(&connection, port),
+        Request::AcceptGit => return network::ports::accept_git(&connection),
+        Request::FollowClock => return clock::follow(&connection),
+        Request::Freeze => return freeze::while_open(&connection),
         Request::EndProcesses => {
             children.end_all();
             Ok(())

@@ -6,6 +6,7 @@
 
 pub mod frame;
 pub mod process;
+pub mod stream;
 
 use std::ffi::OsString;
 use std::time::Duration;
@@ -23,6 +24,8 @@ pub const CHANGES_PORT: u32 = 2;
 pub const READY_PORT: u32 = 1;
 /// The host's port where the guest sends a [`Destination`], and then that connection's bytes.
 pub const NETWORK_PORT: u32 = 2;
+
+pub const CLOCK_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The account that the base image creates and commands run as.
 pub const USER_NAME: &str = "agent";
@@ -68,6 +71,16 @@ pub enum Request {
     Mount(Mounts),
     /// Followed by [`process::Input`] one way and [`process::Output`] the other.
     Run(process::Command),
+    /// Makes these ports of the guest's loopback lead to the host's. Answered with a [`Reply`].
+    Forward(Vec<u16>),
+    /// Answered with a [`Reply`], after which the connection is one to that port in the guest.
+    Connect(u16),
+    /// The connection becomes the next one from git's remote helper.
+    AcceptGit,
+    /// Every [`CLOCK_INTERVAL`], init sends an empty message, and is answered with the time since 1970.
+    FollowClock,
+    /// Answered with a [`Reply`]. Nothing is written to the disk from then until the connection closes.
+    Freeze,
     /// Ends every process but init, so that the project holds still. Answered with a [`Reply`].
     EndProcesses,
     /// Flushes the disk and powers off. Not answered.

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::Value;
-use vmrun_gateway::policy::Model;
+use vmrun_gateway::model::{self, Format, Model};
 use vmrun_gateway::{Rule, Secret};
 use vmrun_protocol::{File, USER_HOME, User};
 use vmrun_rootfs::npm::Package;
@@ -89,7 +89,16 @@ impl Agent {
             advise(format!("{variable} holds a space, or a character that no key has"), "copy the key again")
         })?;
         let (routes, query) = (self.model.routes.clone(), self.model.query.clone());
-        let model = Model { routes, query, header: header.clone(), prefix: prefix.clone(), secret };
+        let credential =
+            Some(model::Credential { header: header.clone(), prefix: prefix.clone(), secret, account: Vec::new() });
+        let model = Model {
+            routes,
+            query,
+            credential,
+            format: Format::Anthropic,
+            endpoint_named_by_user: false,
+            plain_http: false,
+        };
         Ok(Lent { model, variable: variable.clone(), placeholder: placeholder.clone() })
     }
 

@@ -31,3 +31,13 @@ impl Folders {
         Ok(Store::open(self.cache.clone())?)
     }
 }
+
+#[cfg(test)]
+pub(crate) mod tests {
+    /// The folders last as long as the first value does.
+    pub fn temporary() -> (tempfile::TempDir, super::Folders) {
+        let folder = tempfile::tempdir().unwrap();
+        let [home, config_home, cache, data] = ["home", "config", "cache", "data"].map(|name| folder.path().join(name));
+        (folder, super::Folders { home, config_home, cache, data })
+    }
+}

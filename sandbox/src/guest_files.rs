@@ -6,9 +6,24 @@ use vmrun_rootfs::registries::Mirrors;
 use crate::network::Trust;
 
 const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
+/// Where Debian's Java looks.
+const KEYSTORE: &str = "/etc/ssl/certs/java/cacerts";
 
 /// For the tools that bring their own roots.
-const BUNDLE_VARIABLES: [&str; 4] = ["SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "PIP_CERT"];
+const BUNDLE_VARIABLES: [&str; 9] = [
+    "SSL_CERT_FILE",
+    "NODE_EXTRA_CA_CERTS",
+    "REQUESTS_CA_BUNDLE",
+    "PIP_CERT",
+    "CARGO_HTTP_CAINFO",
+    "AWS_CA_BUNDLE",
+    "CONDA_SSL_VERIFY",
+    "DENO_CERT",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+];
+
+/// They describe the user's terminal, and hold nothing private.
+const TERMINAL_VARIABLES: [&str; 5] = ["TERM", "COLORTERM", "TERM_PROGRAM", "NO_COLOR", "TZ"];
 
 pub fn for_network(trust: &Trust, mirrors: &Mirrors) -> Vec<File> {
     let certificates = [
@@ -16,17 +31,22 @@ pub fn for_network(trust: &Trust, mirrors: &Mirrors) -> Vec<File> {
         // With this, the authority survives `update-ca-certificates`.
         ("/usr/local/share/ca-certificates/vmrun.crt", trust.authority.clone()),
     ];
-    certificates
-        .into_iter()
-        .chain(mirrors.guest_files())
-        .map(|(path, text)| File::new(path, text, User::Root))
-        .collect()
+    let texts =
+        certificates.into_iter().chain(mirrors.guest_files()).map(|(path, text)| File::new(path, text, User::Root));
+    texts.chain([File::new(KEYSTORE, trust.keystore.clone(), User::Root)]).collect()
 }
 
 pub fn network_variables() -> impl Iterator<Item = (String, String)> {
     // Debian's npm would look under `/etc` only for some prefixes.
     let npm = ("NPM_CONFIG_GLOBALCONFIG".into(), "/etc/npmrc".into());
-    BUNDLE_VARIABLES.into_iter().map(|name| (name.into(), BUNDLE.into())).chain([npm])
+    // For a Java from elsewhere. `JAVA_TOOL_OPTIONS` would reach every program, but makes each print a line.
+    let java =
+        ["MAVEN_OPTS", "GRADLE_OPTS"].map(|name| (name.into(), format!("-Djavax.net.ssl.trustStore={KEYSTORE}")));
+    BUNDLE_VARIABLES.into_iter().map(|name| (name.into(), BUNDLE.into())).chain([npm]).chain(java)
+}
+
+pub fn terminal_variables() -> impl Iterator<Item = (String, String)> {
+    TERMINAL_VARIABLES.into_iter().filter_map(|name| Some((name.into(), std::env::var(name).ok()?)))
 }
 
 /// What an agent is told of where it is.

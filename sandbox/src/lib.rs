@@ -3,31 +3,44 @@
 //! The command that the user typed calls [`prepare`] and then [`supervisor::Connection::open`]. The supervisor, the
 //! VMM, the emulator and the gateway are all this same program, started again through [`role`].
 
+pub mod access;
+pub mod account;
 mod agent;
+pub mod checkpoint;
+pub mod choices;
 mod confine;
+mod copy;
+mod desktop;
 pub mod doctor;
 mod engine;
 mod exchange;
 mod folders;
 mod guest_files;
+mod handle;
 mod image;
+mod loans;
+mod log;
 pub mod machine;
 mod network;
 mod prepare;
 pub mod role;
+pub mod screen;
+pub mod secrets;
 pub mod settings;
 pub mod shares;
 pub mod state;
+mod stored;
 pub mod supervisor;
 mod tail;
+mod unpack;
 
 pub use vmrun_rootfs::{Progress, Size};
 
 pub use crate::engine::Engine;
-pub use crate::exchange::Exchange;
 pub use crate::folders::Folders;
-pub use crate::network::Trouble;
-pub use crate::prepare::{Prepared, Task, prepare};
+pub use crate::handle::{Handle, Probe, Status, current_project};
+pub use crate::network::{Logged, Place, Trouble};
+pub use crate::prepare::{Prepared, Task, Which, Wish, prepare};
 
 /// An error with a next step. The command line prints the step on a line of its own.
 #[derive(Debug, Clone, serde::Serialize, serde::Deserialize, thiserror::Error)]
@@ -59,6 +72,6 @@ fn random<const N: usize>() -> std::io::Result<[u8; N]> {
     Ok(bytes)
 }
 
-fn since_epoch() -> std::time::Duration {
+pub fn since_epoch() -> std::time::Duration {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
 }

@@ -6,34 +6,90 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use vmrun_gateway::policy::{Policy, Preset};
-use vmrun_protocol::process::{Command, Streams, View};
+use vmrun_gateway::policy::Preset;
+use vmrun_protocol::process::{Command, Streams, View, WindowSize};
 use vmrun_protocol::{File, User, disk};
 use vmrun_rootfs::Progress;
 use vmrun_workspace::{Project, Seed, Selection, Snapshot, Workspace};
 
 use crate::agent::Agent;
 use crate::image::{Images, copy_sparse};
-use crate::settings::Settings;
+use crate::settings::{Layers, Settings};
 use crate::shares::Shared;
 use crate::state::{Name, Record, Sandbox};
-use crate::supervisor::Launch;
-use crate::{Engine, Folders, advise, guest_files};
+use crate::supervisor::{Launch, Manner};
+use crate::{Engine, Folders, Handle, access, advise, guest_files, loans};
 
-/// They describe the user's terminal, and hold nothing private.
-const TERMINAL_VARIABLES: [&str; 5] = ["TERM", "COLORTERM", "TERM_PROGRAM", "NO_COLOR", "TZ"];
 const MAX_NAMED_PATHS: usize = 8;
+/// The screen of a command that starts with no terminal, until one attaches.
+const FIRST_SIZE: WindowSize = WindowSize { rows: 40, columns: 120 };
 
 pub enum Task {
     Agent {
-        name: &'static str,
+        name: String,
         prompt: Option<OsString>,
         arguments: Vec<OsString>,
     },
     Shell,
     Run(Vec<OsString>),
+    /// Starts a stopped sandbox for one command that is not its job, and so leaves its report alone.
+    Errand(Vec<OsString>),
     /// Starts a stopped sandbox just to merge the user's newer work into it.
     Sync,
+}
+
+#[derive(Default)]
+pub enum Which {
+    #[default]
+    New,
+    /// It is made if there is none.
+    Named(Name),
+    /// This project's latest that can do the task.
+    Latest,
+}
+
+/// A start, as the user asked for it.
+pub struct Wish {
+    pub task: Task,
+    pub which: Which,
+    pub branch: Option<String>,
+    pub flags: Settings,
+    pub detached: bool,
+    pub streams: Streams,
+}
+
+impl Wish {
+    pub fn resume(name: &Name, task: Task, streams: Streams) -> Self {
+        Self {
+            task,
+            which: Which::Named(name.clone()),
+            branch: None,
+            flags: Settings::default(),
+            detached: false,
+            streams,
+        }
+    }
+
+    fn is_headless(&self) -> bool {
+        matches!(self.task, Task::Agent { prompt: Some(_), .. })
+    }
+
+    fn is_errand(&self) -> bool {
+        matches!(self.task, Task::Errand(_) | Task::Sync)
+    }
+
+    /// A detached command that someone may attach to gets a terminal all the same.
+    fn command_streams(&self) -> Streams {
+        let Streams { size, .. } = self.streams;
+        let is_screen = matches!(self.task, Task::Agent { prompt: None, .. } | Task::Shell);
+        let (stdin_is_terminal, stdout_is_terminal, stderr_is_terminal, outputs_joined) = (true, true, true, true);
+        let size = if size.columns == 0 { FIRST_SIZE } else { size };
+        match (self.detached, is_screen) {
+            (true, true) => Streams { stdin_is_terminal, stdout_is_terminal, stderr_is_terminal, outputs_joined, size },
+            (true, false) => Streams::default(),
+            (false, _) => self.streams,
+        }
+    }
 }
 
 /// A locked sandbox, and the orders for its supervisor.
@@ -46,29 +102,30 @@ impl Prepared {
     pub fn program(&self) -> OsString {
         self.launch.command.arguments[0].clone()
     }
+
+    pub fn outlives_caller(&self) -> bool {
+        self.launch.manner.outlives_caller
+    }
 }
 
-/// Makes a new sandbox for the project in the current folder, or takes up the one called `name`.
-pub fn prepare(
-    task: &Task,
-    name: Option<Name>,
-    branch: Option<String>,
-    flags: Settings,
-    progress: &dyn Progress,
-) -> Result<Prepared> {
+/// Makes a new sandbox for the project in the current folder, or takes one up again.
+pub fn prepare(wish: &Wish, progress: &dyn Progress) -> Result<Prepared> {
     let folders = Folders::of_user()?;
-    let (agent, kind) = match task {
-        Task::Agent { name, .. } => (Some(Agent::named(name)?), *name),
+    let (agent, kind) = match &wish.task {
+        Task::Agent { name, .. } => (Some(Agent::named(name)?), &**name),
         Task::Shell => (None, "shell"),
-        Task::Run(_) | Task::Sync => (None, "run"),
+        _ => (None, "run"),
     };
     Sandbox::sweep(&folders);
-    let keep = name.is_some() || agent.is_some();
-    let sandbox = name.map_or_else(|| Sandbox::claim_new(&folders, kind), |name| Sandbox::claim(&folders, name))?;
+    let sandbox = match &wish.which {
+        Which::New => Sandbox::claim_new(&folders, kind),
+        Which::Named(name) => Sandbox::claim(&folders, name.clone()),
+        Which::Latest => Sandbox::open(&folders, latest(&folders, agent.as_ref())?),
+    }?;
     let existing = sandbox.record()?;
     let is_new = existing.is_none();
-    let start = Start { folders, sandbox: &sandbox, task, agent, branch, progress };
-    match start.launch(existing, flags, keep) {
+    let start = Start { folders, sandbox: &sandbox, wish, agent, progress };
+    match start.launch(existing) {
         Ok(launch) => Ok(Prepared { sandbox, launch }),
         Err(error) => {
             if is_new {
@@ -79,33 +136,34 @@ pub fn prepare(
     }
 }
 
+fn latest(folders: &Folders, agent: Option<&Agent>) -> Result<Name> {
+    let all = Handle::of_project(folders)?.into_iter().filter_map(|handle| Some((handle.record().ok()?, handle.name)));
+    let fitting = all.filter(|(record, _)| agent.is_none_or(|agent| record.agent.as_ref() == Some(&agent.name)));
+    let (_, name) = fitting.max_by_key(|(record, _)| record.last_started).ok_or_else(|| {
+        let kind = agent.map(|agent| format!(" with {}", agent.title)).unwrap_or_default();
+        advise(format!("this project has no sandbox{kind} to continue"), "leave out -c to start a new one")
+    })?;
+    Ok(name)
+}
+
 struct Start<'a> {
     folders: Folders,
     sandbox: &'a Sandbox,
-    task: &'a Task,
+    wish: &'a Wish,
     agent: Option<Agent>,
-    branch: Option<String>,
     progress: &'a dyn Progress,
 }
 
 impl Start<'_> {
-    fn launch(&self, existing: Option<Record>, flags: Settings, keep: bool) -> Result<Launch> {
+    fn launch(&self, existing: Option<Record>) -> Result<Launch> {
         // All that can be wrong with the request is found before any download.
         let lent = self.agent.as_ref().map(Agent::credential).transpose()?;
-        let mut flags = match &existing {
-            Some(record) => self.resumed_flags(record, flags)?,
-            None => flags,
-        };
-        let mut settings = flags.clone().over(Settings::of_user(&self.folders)?);
-        // People add `-e` for the key out of habit. It must neither go in nor be stored with the flags.
-        for variable in self.agent.iter().flat_map(Agent::credential_variables) {
-            flags.env.remove(variable);
-            settings.env.remove(variable);
-        }
-        settings.check()?;
         let here = std::env::current_dir().context("cannot tell which folder this is")?;
         let project =
             existing.as_ref().map_or_else(|| Project::find(&here), |record| Ok(record.workspace.project.clone()))?;
+        let (flags, settings) = self.settings(existing.as_ref(), &project)?;
+        let mut gateway =
+            access::gateway(&self.folders, &settings, lent.iter().map(|lent| lent.model.clone()).collect())?;
         let shares = if existing.is_none() { self.shares(&settings, &project)? } else { Vec::new() };
         let engine = Engine::choose(settings.engine)?;
         if engine == Engine::Emulated && settings.engine.is_none() {
@@ -114,46 +172,87 @@ impl Start<'_> {
 
         let images = Images::open(&self.folders, &settings, engine, self.progress)?;
         let (mut record, seed, mut files) = match existing {
-            Some(mut record) => {
-                record.flags = flags;
-                (record, None, Vec::new())
-            }
+            Some(record) => (Record { flags, ..record }, None, Vec::new()),
             None => self
                 .create(&images, project.clone(), &settings, flags)
                 .map(|(record, seed, files)| (record, Some(seed), files))?,
         };
         record.shares.extend(shares);
+        record.workspace.set_signing(settings.sign == Some(true));
         let workspace = self.sandbox.workspace(&record)?;
         record.shares.iter_mut().try_for_each(|share| share.prepare(&workspace))?;
-        let preset = settings.net.unwrap_or_default();
-        let mut registries = [images.named_registries(), record.apt.clone()].concat();
-        if preset == Preset::Balanced {
-            registries.extend(images.learned_registries()?);
+        gateway.policy.registries.extend(record.apt.clone());
+        if settings.preset() == Preset::Balanced {
+            gateway.policy.registries.extend(images.learned_registries()?);
         }
+        let remotes = access::remotes(&workspace, &settings)?;
+        let model_variable = lent.as_ref().map(|lent| &*lent.variable);
+        let described = access::describe(&gateway.policy, model_variable, &remotes, settings.allow_push == Some(true));
+        described.iter().for_each(|line| self.progress.note(line));
 
-        let mut environment: BTreeMap<_, _> = guest_files::network_variables().collect();
-        environment
-            .extend(TERMINAL_VARIABLES.into_iter().filter_map(|name| Some((name.into(), std::env::var(name).ok()?))));
+        let mut environment: BTreeMap<_, _> =
+            guest_files::network_variables().chain(guest_files::terminal_variables()).collect();
         environment.extend(self.agent.iter().flat_map(|agent| agent.environment.clone()));
         environment.extend(settings.env.clone());
+        environment.extend(settings.secret.iter().map(|secret| (secret.variable.clone(), loans::PLACEHOLDER.into())));
         environment.extend(lent.iter().map(|lent| (lent.variable.clone(), lent.placeholder.clone())));
         files.extend(self.agent.iter().flat_map(|agent| agent.first_run_files(project.root())));
         let folder = if here.starts_with(project.root()) { &here } else { project.root() };
+        let command = self.command(folder, environment);
+        gateway.policy.asking = !self.wish.detached && command.streams.interactive() && settings.ask != Some(false);
         Ok(Launch {
             folders: self.folders.clone(),
             name: self.sandbox.name.clone(),
             hardware: images.hardware.clone(),
-            policy: Policy::new(preset, settings.allow.clone(), registries, lent.map(|lent| lent.model)),
-            connect_to: settings.connect_to.clone(),
             mirrors: images.mirrors.clone(),
-            command: self.command(folder, environment),
-            save_interval: settings.save_interval(),
-            sync_first: matches!(self.task, Task::Sync),
+            manner: self.manner(&record),
+            after_limit: None,
+            settings: settings.clone(),
+            gateway,
+            remotes,
+            command,
             record,
             seed,
             files,
-            keep,
         })
+    }
+
+    /// The flags to store with the sandbox, and all the settings that are in effect.
+    fn settings(&self, existing: Option<&Record>, project: &Project) -> Result<(Settings, Settings)> {
+        let flags = self.wish.flags.clone();
+        let mut flags =
+            existing.map_or_else(|| Ok(flags.clone()), |record| self.resumed_flags(record, flags.clone()))?;
+        let layers = Layers::load(&self.folders, project.root(), flags.clone())?;
+        layers.warning().iter().for_each(|line| self.progress.note(line));
+        let mut settings = layers.effective();
+        // People add `-e` for a key out of habit. It must neither go in nor be stored with the flags.
+        let lent = settings.secret.iter().map(|secret| &*secret.variable);
+        for variable in self.agent.iter().flat_map(Agent::credential_variables).chain(lent) {
+            flags.env.remove(variable);
+            settings.env.remove(variable);
+        }
+        if self.wish.is_errand() {
+            // Bringing work back must not fail for a credential that the sandbox's job once had.
+            let secrets = crate::secrets::Secrets::of(&self.folders);
+            settings.secret.retain(|secret| secret.loan(&secrets).is_ok());
+        }
+        settings.check().map(|()| (flags, settings))
+    }
+
+    fn manner(&self, record: &Record) -> Manner {
+        let Wish { task, which, detached, streams, .. } = self.wish;
+        let has_terminal = streams.stdin_is_terminal || streams.stdout_is_terminal;
+        Manner {
+            keep: *detached || self.agent.is_some() || !matches!(which, Which::New),
+            detached: *detached,
+            // A script that is killed expects its command to go with it.
+            outlives_caller: *detached || self.agent.is_some() || has_terminal && !self.wish.is_errand(),
+            headless: self.wish.is_headless(),
+            is_main: self.agent.is_some() || record.agent.is_none() && !self.wish.is_errand(),
+            is_errand: self.wish.is_errand(),
+            sync_first: matches!(task, Task::Sync),
+            subscription: false,
+        }
     }
 
     fn resumed_flags(&self, record: &Record, flags: Settings) -> Result<Settings> {
@@ -164,7 +263,7 @@ impl Start<'_> {
                 "use another name for a new sandbox",
             ));
         }
-        let moves_branch = self.branch.as_ref().is_some_and(|branch| *branch != record.branch);
+        let moves_branch = self.wish.branch.as_ref().is_some_and(|branch| *branch != record.branch);
         if let Some(flag) = flags.changes_fixed(&record.flags).or(moves_branch.then_some("--branch")) {
             return Err(advise(
                 format!("{flag} cannot change for {name}, which exists"),
@@ -197,7 +296,7 @@ impl Start<'_> {
         }
         let selection = Selection { include, hide: settings.hide.clone() };
         let (mut workspace, mut snapshot) = Workspace::create(project, selection, &self.sandbox.path("repository"))?;
-        self.branch.iter().try_for_each(|branch| workspace.check_new_branch(branch))?;
+        self.wish.branch.iter().try_for_each(|branch| workspace.check_new_branch(branch))?;
         if settings.share == Some(true) {
             workspace.share(&mut snapshot);
         }
@@ -239,7 +338,8 @@ impl Start<'_> {
         sandbox.pin("modules", &images.store.blob(&base.kernel.modules))?;
         copy_sparse(&images.blank_disk(&base)?, &sandbox.path("disk"))?;
         record.apt = base.apt;
-        record.branch = self.branch.clone().unwrap_or(record.branch);
+        record.branch = self.wish.branch.clone().unwrap_or(record.branch);
+        record.is_named = matches!(self.wish.which, Which::Named(_));
         let briefing = self.agent.iter().map(|agent| {
             File::new(&agent.briefing, guest_files::briefing(record.workspace.shared, &secrets), User::Root)
         });
@@ -261,9 +361,9 @@ impl Start<'_> {
     }
 
     fn command(&self, folder: &Path, environment: BTreeMap<String, String>) -> Command {
-        let arguments = match (self.task, &self.agent) {
+        let arguments = match (&self.wish.task, &self.agent) {
             (Task::Agent { prompt, arguments, .. }, Some(agent)) => agent.command_line(prompt.as_ref(), arguments),
-            (Task::Run(arguments), _) => arguments.clone(),
+            (Task::Run(arguments) | Task::Errand(arguments), _) => arguments.clone(),
             (Task::Sync, _) => vec!["true".into()],
             _ => vec!["bash".into()],
         };
@@ -274,7 +374,7 @@ impl Start<'_> {
             folder: folder.into(),
             user: User::Agent,
             view: View::Sandbox,
-            streams: Streams::default(),
+            streams: self.wish.command_streams(),
         }
     }
 }

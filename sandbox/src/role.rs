@@ -61,9 +61,7 @@ impl Role {
         command.arg0("vmrun").args([MARKER, self.name()]).current_dir("/").env_clear();
         command.stdin(theirs).stdout(output()?).stderr(output()?);
         if let Self::Supervisor = self {
-            command.envs(
-                std::env::vars_os().filter(|(name, _)| supervisor::INHERITED_VARIABLES.iter().any(|kept| name == kept)),
-            );
+            command.envs(std::env::vars_os().filter(|(name, _)| supervisor::inherits(name)));
         }
         Ok((command.spawn().with_context(|| format!("cannot start the {}", self.name()))?, orders))
     }

@@ -61,6 +61,15 @@ impl TryFrom<String> for Mount {
     }
 }
 
+impl Mount {
+    /// Takes a relative source as starting from `folder`.
+    pub(crate) fn start_from(&mut self, folder: &Path) {
+        if !self.source.starts_with("~/") {
+            self.source = folder.join(&self.source).to_string_lossy().into();
+        }
+    }
+}
+
 impl From<Mount> for String {
     fn from(Mount { source, target, writable }: Mount) -> Self {
         [Some(source), target, writable.then(|| "rw".into())].into_iter().flatten().collect::<Vec<_>>().join(":")
@@ -164,6 +173,15 @@ impl Shared {
             is_written && ShareRules::default().hides(entry.file_name().as_bytes())
         };
         entries.filter(is_work).take(100).map(|entry| entry.path().to_string_lossy().into()).collect()
+    }
+
+    pub(crate) fn writable_folder(&self) -> Option<&Path> {
+        self.shadow.as_ref().map(|_| self.folder.as_ref())
+    }
+
+    /// For a copy of the sandbox, which starts with no guest-only files.
+    pub(crate) fn move_shadow(&mut self, sandbox: &Path) {
+        self.shadow = self.shadow.as_ref().and_then(|shadow| Some(sandbox.join(Path::new(shadow).file_name()?).into()));
     }
 
     /// The folders that the file server needs, each with whether it writes there.

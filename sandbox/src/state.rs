@@ -7,12 +7,14 @@
 //! | `kernel`, `modules`, `base`, `agent`, `project` | its own links to what it boots from, so the cache can go |
 //! | `repository` | the private git repository |
 //! | `shadow-N` | what the guest made under hidden names in its Nth share |
+//! | `checkpoints` | copies of the disk, each with a record of its own |
+//! | `run.json`, `output.log`, `net.log` | the account of the latest run, and the logs |
 //! | `control` | the socket on which a running sandbox takes orders |
 //!
 //! Whoever runs or changes a sandbox holds a lock on its folder.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -24,10 +26,11 @@ use vmrun_workspace::Workspace;
 
 use crate::settings::Settings;
 use crate::shares::Shared;
+use crate::stored::{self, Stored};
+use crate::supervisor::control;
 use crate::{Folders, advise};
 
-const FORMAT: u32 = 1;
-const RECORD: &str = "sandbox.json";
+pub(crate) const RECORD: &str = "sandbox.json";
 
 /// Safe as a folder's name, as part of a branch's, and as a host name.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -54,9 +57,13 @@ impl std::fmt::Display for Name {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Record {
-    format: u32,
     /// Seconds since 1970.
     pub created: u64,
+    pub last_started: u64,
+    /// The user chose its name.
+    pub is_named: bool,
+    /// What its runs that have ended spent on the model.
+    pub dollars: f64,
     pub agent: Option<String>,
     /// The flags that it was started with, which a later start keeps.
     pub(crate) flags: Settings,
@@ -69,17 +76,23 @@ pub struct Record {
     /// Whether the disk may hold work of the project's that the user's repository does not.
     pub unreturned: bool,
     /// Whether the last save is known to be of the disk as it is now.
-    pub(crate) all_saved: bool,
+    pub all_saved: bool,
     pub(crate) shares: Vec<Shared>,
     pub workspace: vmrun_workspace::State,
+}
+
+impl Stored for Record {
+    const FORMAT: u32 = 1;
 }
 
 impl Record {
     pub(crate) fn new(name: &Name, agent: Option<String>, flags: Settings, workspace: vmrun_workspace::State) -> Self {
         let (created, branch) = (crate::since_epoch().as_secs(), format!("vmrun/{name}"));
         Self {
-            format: FORMAT,
             created,
+            last_started: created,
+            is_named: false,
+            dollars: 0.0,
             agent,
             flags,
             layers: Vec::new(),
@@ -94,20 +107,18 @@ impl Record {
 
     /// Gives `None` for a sandbox that never got as far as running anything.
     pub(crate) fn read(folder: &Path) -> Result<Option<Self>> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            format: u32,
-        }
-        let path = folder.join(RECORD);
-        let unreadable = || format!("cannot read {}", path.display());
-        let bytes = match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            other => other.with_context(unreadable)?,
-        };
-        match serde_json::from_slice::<Versioned>(&bytes).with_context(unreadable)?.format {
-            FORMAT => serde_json::from_slice(&bytes).with_context(unreadable),
-            newer => Err(advise(format!("{} has format {newer}, from a newer vmrun", path.display()), "upgrade vmrun")),
-        }
+        stored::read(&folder.join(RECORD))
+    }
+
+    /// Makes this the record of a new sandbox with the same disk.
+    pub(crate) fn become_copy(&mut self, copy: &Sandbox) {
+        let now = crate::since_epoch().as_secs();
+        (self.created, self.last_started, self.dollars) = (now, now, 0.0);
+        (self.branch, self.unreturned, self.all_saved) = (format!("vmrun/{}", copy.name), true, false);
+        // The host has each port only once.
+        self.flags.publish.clear();
+        self.shares.iter_mut().for_each(|share| share.move_shadow(copy.folder()));
+        self.workspace.forget_branch();
     }
 }
 
@@ -118,12 +129,6 @@ pub struct Sandbox {
     pub(crate) lock: File,
 }
 
-pub struct Listed {
-    pub name: Name,
-    pub running: bool,
-    pub record: Result<Record>,
-}
-
 impl Sandbox {
     /// Locks the folder of that name, and makes it if there is none.
     pub(crate) fn claim(folders: &Folders, name: Name) -> Result<Self> {
@@ -132,12 +137,18 @@ impl Sandbox {
             let made =
                 fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder).and_then(|()| File::open(&folder));
             let lock = made.with_context(|| format!("cannot create {}", folder.display()))?;
-            match lock.try_lock() {
+            // A listing holds the lock for an instant.
+            let mut tries = (0..10).map(|pause| {
+                std::thread::sleep(std::time::Duration::from_millis(pause * 2));
+                lock.try_lock()
+            });
+            match tries
+                .find(|tried| !matches!(tried, Err(TryLockError::WouldBlock)))
+                .unwrap_or(Err(TryLockError::WouldBlock))
+            {
                 Err(TryLockError::WouldBlock) => {
-                    return Err(advise(
-                        format!("the sandbox {name} is running"),
-                        "wait for it to end, or use another name",
-                    ));
+                    let hint = format!("`vmrun attach {name}` returns to it, and `vmrun stop {name}` ends it");
+                    return Err(advise(format!("the sandbox {name} is running"), hint));
                 }
                 other => other.with_context(|| format!("cannot lock {}", folder.display()))?,
             }
@@ -146,6 +157,7 @@ impl Sandbox {
                 break lock;
             }
         };
+        control::remove_socket(&folder);
         Ok(Self { name, folder, lock })
     }
 
@@ -173,22 +185,6 @@ impl Sandbox {
         Self { folder: folder_of(folders, &name), name, lock }
     }
 
-    pub fn list(folders: &Folders) -> Result<Vec<Listed>> {
-        let entries = match fs::read_dir(folders.data.join("sandboxes")) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-            other => other.context("cannot list the sandboxes")?,
-        };
-        let listed = entries.filter_map(|entry| {
-            let folder = entry.ok()?.path();
-            let name = folder.file_name()?.to_str()?.parse().ok()?;
-            let running = matches!(File::open(&folder).ok()?.try_lock_shared(), Err(TryLockError::WouldBlock));
-            Some(Listed { name, running, record: Record::read(&folder).transpose()? })
-        });
-        let mut listed: Vec<_> = listed.collect();
-        listed.sort_by_key(|sandbox| (sandbox.record.as_ref().map(|record| record.created).ok(), sandbox.name.clone()));
-        Ok(listed)
-    }
-
     pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.folder.join(name)
     }
@@ -206,13 +202,13 @@ impl Sandbox {
     }
 
     pub fn write(&self, record: &Record) -> Result<()> {
-        let write = || -> Result<()> {
-            let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
-            file.write_all(&serde_json::to_vec(record)?)?;
-            file.as_file().sync_all()?;
-            Ok(file.persist(self.path(RECORD)).map(drop)?)
-        };
-        write().with_context(|| format!("cannot write {}", self.path(RECORD).display()))
+        stored::write(&self.path(RECORD), record)
+    }
+
+    /// Lets go of the lock, whoever else has its descriptor.
+    pub(crate) fn release(&self) {
+        control::remove_socket(&self.folder);
+        let _ = self.lock.unlock();
     }
 
     /// Empties the folder of a sandbox whose first start was cut short.
@@ -245,7 +241,7 @@ impl Sandbox {
         self.folder.with_file_name(".copies")
     }
 
-    pub fn remove(self) -> Result<()> {
+    pub fn remove(&self) -> Result<()> {
         // The record goes first, so that a removal that is cut short leaves nothing that looks like a sandbox.
         let _ = fs::remove_file(self.path(RECORD));
         fs::remove_dir_all(&self.folder).with_context(|| format!("cannot remove {}", self.folder.display()))
@@ -278,6 +274,19 @@ impl Sandbox {
     }
 }
 
+pub(crate) fn is_locked(folder: &Path) -> bool {
+    File::open(folder).is_ok_and(|folder| matches!(folder.try_lock_shared(), Err(TryLockError::WouldBlock)))
+}
+
+/// The space that the files under `path` take, leaving out those that have another link.
+pub(crate) fn own_bytes(path: &Path) -> u64 {
+    let size = |entry: fs::DirEntry| match entry.metadata().ok()? {
+        found if found.is_dir() => Some(own_bytes(&entry.path())),
+        found => (found.nlink() == 1).then(|| found.blocks() * 512),
+    };
+    fs::read_dir(path).into_iter().flatten().flatten().filter_map(size).sum()
+}
+
 pub(crate) fn unknown(name: &Name) -> anyhow::Error {
     advise(format!("no sandbox is named {name}"), "`vmrun ls` lists them")
 }
@@ -298,21 +307,14 @@ mod tests {
         }
     }
 
-    /// What a release has stored must open in every later one. Never edit the sample: add one for each new format.
     #[test]
     fn a_record_of_format_1_opens_whole() {
-        let sample = include_str!("../testdata/format-1.json");
-        let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join(RECORD), sample).unwrap();
-        let record = Record::read(folder.path()).unwrap().unwrap();
-        assert_eq!(serde_json::to_value(record).unwrap(), sample.parse::<serde_json::Value>().unwrap());
+        stored::assert_opens_whole::<Record>(include_str!("../testdata/sandbox-1.json"));
     }
 
     #[test]
     fn one_holder_at_a_time_and_a_newer_format_is_left_alone() {
-        let home = tempfile::tempdir().unwrap();
-        let path = || home.path().to_owned();
-        let folders = Folders { home: path(), config_home: path(), cache: path(), data: path() };
+        let (_home, folders) = crate::folders::tests::temporary();
         let claim = || Sandbox::claim(&folders, "api".parse().unwrap());
         let first = claim().unwrap();
         assert_eq!(claim().err().unwrap().to_string(), "the sandbox api is running");

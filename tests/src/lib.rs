@@ -8,6 +8,8 @@
 //! | `VMRUN_TEST_ENGINE` | `kvm` or `emulated` |
 //! | `VMRUN_TEST_CACHE` | a cache folder that all tests share, since the base takes minutes to build |
 
+pub mod desktop;
+pub mod forge;
 pub mod mock;
 pub mod model;
 pub mod processes;

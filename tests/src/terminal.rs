@@ -54,6 +54,12 @@ impl Terminal {
         self.master.write_all(keys.as_bytes()).unwrap();
     }
 
+    /// What the kernel does to vmrun when its terminal's window is closed.
+    pub fn hang_up(&mut self) {
+        crate::processes::signal(self.child.id(), rustix::process::Signal::HUP);
+        self.exit_code();
+    }
+
     pub fn resize(&self, rows: u16, columns: u16) {
         tcsetwinsize(&self.master, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
     }

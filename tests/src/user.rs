@@ -42,7 +42,9 @@ impl User {
         let home = tempfile::tempdir().unwrap();
         let project = home.path().join("my project");
         fs::create_dir(&project).unwrap();
-        let variables = vec![("XDG_CACHE_HOME".into(), setting("VMRUN_TEST_CACHE"))];
+        // The machine's own system bus is not the tests' to use.
+        let no_bus = ("DBUS_SYSTEM_BUS_ADDRESS".into(), "unix:path=/none".into());
+        let variables = vec![("XDG_CACHE_HOME".into(), setting("VMRUN_TEST_CACHE")), no_bus];
         let options = vec![format!("--engine={}", setting("VMRUN_TEST_ENGINE"))];
         let user = Self { home, project, variables, options };
         user.write(".gitconfig", "[user]\nname = Test\nemail = test@example.test\n");
@@ -103,6 +105,11 @@ impl User {
         self.vmrun(&[&["run"], options, &["--", "bash", "-euo", "pipefail", "-c", script]].concat())
     }
 
+    /// The same, in a sandbox that exists.
+    pub fn exec(&self, name: &str, script: &str) -> Ran {
+        self.vmrun(&["exec", name, "--", "bash", "-euo", "pipefail", "-c", script])
+    }
+
     pub fn spawn(&self, arguments: &[&str]) -> Running {
         let mut command = self.command(&setting("VMRUN_TEST_PROGRAM"));
         let mut child = command
@@ -120,9 +127,9 @@ impl User {
     pub fn shell(&self, script: &str) -> String {
         let options: Vec<_> = self.options.iter().map(|option| format!("'{option}'")).collect();
         let function = format!(
-            "vmrun() {{ timeout -s KILL 900 '{}' \"$1\" {} \"${{@:2}}\"; }}",
+            "vmrun() {{ local more=(); [[ ! $1 =~ ^(run|shell)$ ]] || more=({}); timeout -s KILL 900 '{}' \"$1\" \"${{more[@]}}\" \"${{@:2}}\"; }}",
+            options.join(" "),
             setting("VMRUN_TEST_PROGRAM"),
-            options.join(" ")
         );
         Ran::from(self.command("bash").args(["-euc", &format!("{function}\n{script}")]).output().unwrap()).ok()
     }
@@ -130,6 +137,15 @@ impl User {
     pub fn sandboxes(&self) -> Vec<PathBuf> {
         let entries = fs::read_dir(self.home.path().join(".local/share/vmrun/sandboxes")).into_iter().flatten();
         entries.map(|entry| entry.unwrap().path()).filter(|path| !path.ends_with(".copies")).collect()
+    }
+}
+
+/// Sandboxes outlive the commands that start them, and must not outlive a test that fails.
+impl Drop for User {
+    fn drop(&mut self) {
+        for sandbox in self.sandboxes().iter().filter(|sandbox| sandbox.join("control").exists()) {
+            self.vmrun(&["stop", "--force", &sandbox.file_name().unwrap().to_string_lossy()]);
+        }
     }
 }
 

@@ -26,10 +26,10 @@ pub struct Merged {
 
 #[derive(Serialize)]
 pub struct ChangedFile {
-    path: String,
-    change: &'static str,
+    pub path: String,
+    pub change: &'static str,
     /// Why it deserves a look, if it does.
-    flag: Option<String>,
+    pub flag: Option<String>,
 }
 
 impl Workspace {

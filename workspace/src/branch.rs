@@ -1,7 +1,6 @@
 //! Gives saved work to the user's repository as one branch. Nothing else there changes.
 
 use std::collections::HashSet;
-use std::io;
 
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +11,7 @@ use crate::{Error, Workspace};
 const MAX_LISTED_COMMITS: usize = 10;
 
 /// What became of the last save.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Returned {
     /// `None` when the sandbox changed nothing.
     pub changes: Option<Changes>,
@@ -30,7 +29,7 @@ pub struct Returned {
     pub inner: Vec<(String, Returned)>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Changes {
     /// `None` for a folder that is no repository.
     pub branch: Option<String>,
@@ -51,6 +50,25 @@ impl Returned {
             && self.set_aside.is_empty()
             && self.nested.is_empty()
             && self.changes.as_ref().is_none_or(|changes| changes.branch.is_some())
+    }
+}
+
+impl crate::State {
+    /// The branch that work last returned to.
+    pub fn branch(&self) -> Option<&str> {
+        self.returned.as_ref().map(|(name, _)| &**name)
+    }
+
+    /// Makes this the state of a copy of the sandbox, whose work goes to a branch of its own.
+    pub fn forget_branch(&mut self) {
+        self.returned = None;
+        self.inner.iter_mut().for_each(Self::forget_branch);
+    }
+
+    /// Whether commits are signed as they come back.
+    pub fn set_signing(&mut self, signs: bool) {
+        self.signs = signs;
+        self.inner.iter_mut().for_each(|inner| inner.set_signing(signs));
     }
 }
 
@@ -91,6 +109,7 @@ impl Workspace {
         };
         let commit = self.final_commit(head, &saved.tree)?;
         self.private.call(["update-ref", &format!("refs/saved/{commit}"), commit.as_str()]).output()?;
+        let commit = if self.state.project.is_repository() { self.deliver(&commit)? } else { commit };
         let branch = self.state.project.is_repository().then(|| self.write_branch(name, &commit)).transpose()?;
 
         let new_commits = revisions([&commit], &self.state.given);
@@ -136,6 +155,7 @@ impl Workspace {
             return Ok(head.clone());
         }
         if let Some((_, last)) = &self.state.returned {
+            let last = &self.unsigned(last)?;
             let shape = self.private.call(["log", "-1", "--format=%T %P", last.as_str()]).output()?;
             if shape == format!("{tree} {}\n", head.as_ref().map_or("", Oid::as_str)).as_bytes() {
                 return Ok(last.clone());
@@ -175,12 +195,6 @@ impl Workspace {
 
     fn write_branch(&mut self, wanted: &str, commit: &Oid) -> Result<String, Error> {
         let user = self.state.project.git(&self.folder)?;
-        self.with_pack(&revisions([commit], &self.state.given), |pack| {
-            let indexed =
-                user.call(["index-pack", "--stdin"]).stream(pack, |output| Ok(io::copy(output, &mut io::sink())?));
-            indexed.map_err(io::Error::other)
-        })?;
-
         let last = self.state.returned.clone();
         let numbered = (2..100).map(|number| format!("{wanted}-{number}"));
         // A branch called `vmrun` leaves no room for any under `vmrun/`.

@@ -65,10 +65,20 @@ pub fn records(output: &[u8]) -> impl Iterator<Item = &[u8]> {
     output.split(|&byte| byte == 0).filter(|record| !record.is_empty())
 }
 
+/// What credential helpers, SSH and signing programs look for.
+#[rustfmt::skip]
+pub const LOGIN_VARIABLES: [&str; 31] = [
+    "HOME", "USER", "LOGNAME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME", "XDG_DATA_HOME", "XDG_RUNTIME_DIR",
+    "DBUS_SESSION_BUS_ADDRESS", "DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY",
+    "SSH_AUTH_SOCK", "GIT_SSH", "GIT_SSH_COMMAND", "GIT_ASKPASS", "GNUPGHOME", "GPG_TTY", "GH_TOKEN", "GITHUB_TOKEN",
+    "GIT_SSL_CAINFO", "GIT_SSL_CAPATH", "SSL_CERT_FILE", "SSL_CERT_DIR",
+    "http_proxy", "HTTP_PROXY", "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY", "no_proxy", "NO_PROXY",
+];
+
 #[derive(Clone)]
 pub struct Git {
     program: PathBuf,
-    environment: Vec<(&'static str, OsString)>,
+    environment: Vec<(OsString, OsString)>,
     folder: PathBuf,
 }
 
@@ -77,7 +87,7 @@ impl Git {
     pub fn as_user(folder: &Path) -> Result<Self, Error> {
         let inherited = ["HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM"];
         let mut git = Self::bare(folder)?;
-        git.environment.extend(inherited.into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
+        git.environment.extend(inherited.into_iter().filter_map(|name| Some((name.into(), env::var_os(name)?))));
         Ok(git)
     }
 
@@ -99,7 +109,7 @@ impl Git {
             fs::metadata(path).is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
         };
         let program = trusted.iter().map(|entry| entry.join("git")).find(is_program).ok_or(Error::NoGit)?;
-        let mut environment = vec![("PATH", env::join_paths(trusted).map_err(io::Error::other)?)];
+        let mut environment = vec![("PATH".into(), env::join_paths(trusted).map_err(io::Error::other)?)];
         let fixed = [
             ("LC_ALL", "C"),
             ("GIT_OPTIONAL_LOCKS", "0"),
@@ -108,14 +118,34 @@ impl Git {
         ];
         // With no protocol allowed, a partial clone cannot start fetching.
         let offline = [("GIT_ALLOW_PROTOCOL", "none"), ("GIT_NO_LAZY_FETCH", "1")];
-        environment.extend(fixed.into_iter().chain(offline).map(|(name, value)| (name, value.into())));
+        environment.extend(fixed.into_iter().chain(offline).map(|(name, value)| (name.into(), value.into())));
         Ok(Self { program, environment, folder: folder.into() })
     }
 
-    pub fn with(&self, variable: &'static str, value: impl AsRef<OsStr>) -> Self {
+    pub fn with(&self, variable: &str, value: impl AsRef<OsStr>) -> Self {
         let mut git = self.clone();
-        git.environment.push((variable, value.as_ref().into()));
+        git.environment.push((variable.into(), value.as_ref().into()));
         git
+    }
+
+    /// Lets git reach a network, and find the user's agents, keyring and proxy.
+    pub fn with_login(&self) -> Self {
+        let git = self.with("GIT_ALLOW_PROTOCOL", "https:http:ssh");
+        LOGIN_VARIABLES
+            .iter()
+            .filter_map(|name| Some((name, env::var_os(name)?)))
+            .fold(git, |git, (name, value)| git.with(name, value))
+    }
+
+    /// Through the environment, since a value may be a password and other users can read arguments.
+    pub fn with_config(&self, entries: &[(Vec<u8>, Vec<u8>)]) -> Self {
+        entries.iter().enumerate().fold(
+            self.with("GIT_CONFIG_COUNT", entries.len().to_string()),
+            |git, (index, (key, value))| {
+                git.with(&format!("GIT_CONFIG_KEY_{index}"), os_string(key))
+                    .with(&format!("GIT_CONFIG_VALUE_{index}"), os_string(value))
+            },
+        )
     }
 
     pub fn call<S: AsRef<OsStr>>(&self, arguments: impl IntoIterator<Item = S>) -> Call {
@@ -157,6 +187,10 @@ impl Call {
 
     pub fn oid(self) -> Result<Oid, Error> {
         Oid::parse(&self.output()?)
+    }
+
+    pub fn oids(self) -> Result<Vec<Oid>, Error> {
+        self.output()?.split_inclusive(|&byte| byte == b'\n').map(Oid::parse).collect()
     }
 
     pub fn feed(self, mut input: &[u8]) -> Result<Vec<u8>, Error> {

@@ -13,11 +13,13 @@ mod merge;
 mod names;
 mod project;
 mod quarantine;
+mod remotes;
 mod save;
 mod seed;
 mod selection;
 mod settings;
 mod share;
+mod sign;
 mod snapshot;
 mod sync;
 mod tree;
@@ -31,9 +33,10 @@ use serde::{Deserialize, Serialize};
 pub use crate::apply::{ChangedFile, Merged};
 pub use crate::branch::{Changes, Returned};
 use crate::git::Git;
-pub use crate::git::Oid;
+pub use crate::git::{LOGIN_VARIABLES, Oid};
 pub use crate::project::Project;
 pub use crate::quarantine::Limits;
+pub use crate::remotes::{Mirror, Remote, Remotes};
 pub use crate::save::Saved;
 pub use crate::seed::{LAYER_SCRIPT, Layer, Seed};
 pub use crate::selection::Selection;
@@ -79,6 +82,7 @@ pub struct State {
     stored_bytes: u64,
     /// The branch that was last written, and what it was set to.
     returned: Option<(String, Oid)>,
+    signs: bool,
     /// Submodules, and other repositories inside the project. Each goes in and comes back as a project of its own.
     inner: Vec<State>,
     /// The guest works in the user's own files, so only its commits come back.
@@ -120,6 +124,7 @@ impl Workspace {
             earlier_heads: Vec::new(),
             stored_bytes: 0,
             returned: None,
+            signs: false,
             inner,
             shared: false,
             shared_inner: Vec::new(),

@@ -16,7 +16,11 @@ impl Settings {
         Ok(Self(entries.collect()))
     }
 
-    fn get(&self, key: &str) -> Option<&[u8]> {
+    pub fn entries(&self) -> &[(Vec<u8>, Vec<u8>)] {
+        &self.0
+    }
+
+    pub fn get(&self, key: &str) -> Option<&[u8]> {
         self.0.iter().rev().find(|(name, _)| name == key.as_bytes()).map(|(_, value)| &value[..])
     }
 
@@ -88,7 +92,7 @@ impl Settings {
 }
 
 /// A token can be the password, the user name or part of the query. Only SSH's user name is no secret.
-fn without_credentials(url: &[u8]) -> Vec<u8> {
+pub fn without_credentials(url: &[u8]) -> Vec<u8> {
     let url = String::from_utf8_lossy(url);
     let Some((scheme, rest)) = url.split_once("://") else { return url.as_bytes().into() };
     let (login, place) = rest.rsplit_once('@').unwrap_or(("", rest));

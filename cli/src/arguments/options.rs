@@ -1,113 +1,37 @@
-//! The command line. Its comments are the help text.
+//! The options of a start.
 
-use std::ffi::OsString;
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 
+use clap::Args;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand};
 use vmrun_gateway::policy::Preset;
-use vmrun_gateway::{ConnectTo, Rule};
-use vmrun_sandbox::Engine;
-use vmrun_sandbox::settings::{Bytes, Settings};
+use vmrun_gateway::{ConnectTo, Rule, Tunnel};
+use vmrun_sandbox::settings::{Bytes, Dollars, Publish, SecretFlag, Settings, Span};
 use vmrun_sandbox::shares::Mount;
 use vmrun_sandbox::state::Name;
+use vmrun_sandbox::{Engine, Task, Which, Wish};
 
-/// Give a coding agent a machine of its own.
-///
-/// The sandbox gets a private clone of the project and a filtered network. Its work comes back as a new branch.
-#[derive(Parser)]
-#[command(name = "vmrun", version, after_help = "Example:\n  vmrun claude")]
-pub struct Arguments {
-    #[command(subcommand)]
-    pub command: Command,
-}
-
-#[derive(Subcommand)]
-pub enum Command {
-    /// Run Claude Code in a sandbox, with no permission prompts
-    #[command(after_help = "Example:\n  vmrun claude -p 'fix the failing test' -- --model opus")]
-    Claude {
-        /// Work on this without a screen, print the answer, and exit
-        #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
-        prompt: Option<OsString>,
-        #[command(flatten)]
-        options: Options,
-        /// Arguments for the agent itself
-        #[arg(last = true, value_name = "AGENT ARGUMENTS")]
-        arguments: Vec<OsString>,
-    },
-    /// Open a shell in a sandbox
-    #[command(after_help = "Example:\n  vmrun shell --name experiment")]
-    Shell {
-        #[command(flatten)]
-        options: Options,
-    },
-    /// Run one command in a sandbox, which is then removed unless it is named
-    #[command(after_help = "Example:\n  vmrun run --net locked -- npm test")]
-    Run {
-        #[command(flatten)]
-        options: Options,
-        /// The program and its arguments
-        #[arg(required = true, trailing_var_arg = true)]
-        command: Vec<OsString>,
-    },
-    /// Show what a sandbox has changed
-    #[command(after_help = "Example:\n  vmrun diff --stat")]
-    Diff {
-        /// The sandbox [default: this project's only one]
-        name: Option<Name>,
-        /// Show only how much each file changed
-        #[arg(long)]
-        stat: bool,
-        /// List the files as JSON
-        #[arg(long, conflicts_with = "stat")]
-        json: bool,
-    },
-    /// Merge a sandbox's changes into your files; on a conflict, nothing changes
-    #[command(after_help = "Example:\n  vmrun apply -- .vscode/settings.json")]
-    Apply {
-        /// The sandbox [default: this project's only one]
-        name: Option<Name>,
-        /// Protected, hidden or ignored files to take as well
-        #[arg(last = true, value_name = "PATH")]
-        paths: Vec<PathBuf>,
-    },
-    /// Merge your newer work into a sandbox; on a conflict, nothing changes
-    #[command(after_help = "Example:\n  vmrun sync experiment")]
-    Sync {
-        /// The sandbox [default: this project's only one]
-        name: Option<Name>,
-    },
-    /// List the sandboxes
-    #[command(after_help = "Example:\n  vmrun ls --json")]
-    Ls {
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
-    /// Remove stopped sandboxes; their branches stay
-    #[command(after_help = "Example:\n  vmrun rm experiment")]
-    Rm {
-        #[arg(required = true, value_name = "NAME")]
-        names: Vec<Name>,
-        /// Remove it even if it holds work that has not come back
-        #[arg(short, long)]
-        force: bool,
-    },
-    /// Check that this machine can run sandboxes
-    #[command(after_help = "Example:\n  vmrun doctor")]
-    Doctor {
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
-}
-
-#[derive(Args, Default)]
+#[derive(Args)]
 pub struct Options {
     /// Keep the sandbox under this name, or resume the one that has it
     #[arg(long)]
-    pub name: Option<Name>,
+    name: Option<Name>,
+    /// Resume this project's latest sandbox
+    #[arg(short = 'c', long = "continue", conflicts_with = "name")]
+    latest: bool,
+    /// Leave it running, and print its name
+    #[arg(short, long)]
+    detach: bool,
+    /// End it after this long, such as 30m or 8h
+    #[arg(long, value_name = "TIME")]
+    timeout: Option<Span>,
+    /// End it when its model has cost this much
+    #[arg(long, value_name = "DOLLARS")]
+    budget: Option<Dollars>,
+    /// Tell you when it is unattended and has done nothing for this long [default: 30m]
+    #[arg(long, value_name = "TIME")]
+    stall: Option<Span>,
 
     /// How many CPUs [default: all]
     #[arg(long, value_name = "COUNT", help_heading = "Machine")]
@@ -127,7 +51,7 @@ pub struct Options {
 
     /// The new branch that work returns to [default: vmrun/NAME]
     #[arg(long, value_name = "NAME", help_heading = "Files")]
-    pub branch: Option<String>,
+    branch: Option<String>,
     /// Work in your own files, live, in place of a clone
     #[arg(long, help_heading = "Files")]
     share: bool,
@@ -147,34 +71,62 @@ pub struct Options {
     /// Also allow [METHOD[,METHOD] ]HOST[:PORT][/PATH-GLOB]; `*.` before a host means its subdomains
     #[arg(long, value_name = "RULE", help_heading = "Network")]
     allow: Vec<Rule>,
+    /// Refuse what matches this rule, whatever else allows it
+    #[arg(long, value_name = "RULE", help_heading = "Network")]
+    deny: Vec<Rule>,
+    /// Allow a host without inspection: raw TCP, or a client that pins its certificates
+    #[arg(long, value_name = "HOST[:PORT]", help_heading = "Network")]
+    tunnel: Vec<Tunnel>,
+    /// Make this port of the sandbox's localhost lead to yours
+    #[arg(long, value_name = "PORT", help_heading = "Network")]
+    host_port: Vec<NonZeroU16>,
+    /// Bring a server in the sandbox to your loopback
+    #[arg(long, value_name = "[HOSTPORT:]PORT", help_heading = "Network")]
+    publish: Vec<Publish>,
     /// Dial ADDRESS:PORT in place of HOST:PORT, as curl does; this allows nothing by itself
     #[arg(long, value_name = "HOST:PORT:ADDRESS:PORT", help_heading = "Network")]
     connect_to: Vec<ConnectTo>,
+
+    /// Add that variable's value to requests to that host, as a bearer token unless a header is named
+    #[arg(long, value_name = "VAR@HOST[:HEADER]", help_heading = "Credentials")]
+    secret: Vec<SecretFlag>,
+    /// Let the sandbox push its own branch to the project's remote
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true, help_heading = "Credentials")]
+    allow_push: Option<bool>,
+    /// Sign its commits on the host as they come back
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true, help_heading = "Credentials")]
+    sign: Option<bool>,
 }
 
 impl Options {
-    pub fn named(name: Name) -> Self {
-        Self { name: Some(name), ..Self::default() }
-    }
-
-    pub fn settings(self) -> Settings {
-        let Self { cpus, memory, disk, env, engine, share, mount, hide, include, net, allow, connect_to, .. } = self;
-        let (env, share) = (env.into_iter().collect(), share.then_some(true));
-        Settings {
-            cpus,
-            memory,
-            disk,
-            env,
-            engine,
-            share,
-            mount,
-            hide,
-            include,
-            net,
-            allow,
-            connect_to,
+    pub fn wish(self, task: Task) -> Wish {
+        let flags = Settings {
+            timeout: self.timeout,
+            budget: self.budget,
+            stall: self.stall,
+            cpus: self.cpus,
+            memory: self.memory,
+            disk: self.disk,
+            env: self.env.into_iter().collect(),
+            engine: self.engine,
+            share: self.share.then_some(true),
+            mount: self.mount,
+            hide: self.hide,
+            include: self.include,
+            net: self.net,
+            allow: self.allow,
+            deny: self.deny,
+            tunnel: self.tunnel,
+            host_port: self.host_port,
+            publish: self.publish,
+            connect_to: self.connect_to,
+            secret: self.secret,
+            allow_push: self.allow_push,
+            sign: self.sign,
             ..Settings::default()
-        }
+        };
+        let which = self.name.map_or(if self.latest { Which::Latest } else { Which::New }, Which::Named);
+        Wish { task, which, branch: self.branch, flags, detached: self.detach, streams: crate::terminal::streams() }
     }
 }
 

@@ -5,16 +5,17 @@
 
 mod bridge;
 mod dns;
+pub mod ports;
 mod routes;
 mod steer;
 
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
 use anyhow::{Context, Result};
 use socket2::{Domain, Socket, Type};
-use vmrun_protocol::{File, User};
+use vmrun_protocol::{Destination, File, User};
 
 /// Programs that look for "a real address" before they use the network find this one.
 const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
@@ -33,11 +34,17 @@ pub fn start() -> Result<()> {
     let listener = Socket::new(Domain::IPV4, Type::STREAM, None)?;
     // Its replies come from addresses that no device has.
     listener.set_ip_transparent_v4(true)?;
-    listener.set_tcp_nodelay(true)?;
     listener.bind(&BRIDGE.into())?;
     listener.listen(4096)?;
     steer::all_tcp_to(&listener, OWN_ADDRESS).context("cannot redirect TCP connections")?;
-    thread::spawn(move || bridge::serve(&listener.into(), &names));
+    let destination = move |dialled: SocketAddr| {
+        let host = match dialled {
+            SocketAddr::V4(dialled) => names.lock().unwrap_or_else(PoisonError::into_inner).host(*dialled.ip()),
+            SocketAddr::V6(dialled) => format!("[{}]", dialled.ip()),
+        };
+        Destination { host, port: dialled.port() }
+    };
+    thread::spawn(move || bridge::serve(&listener.into(), destination));
     Ok(())
 }
 

@@ -10,13 +10,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use vmrun_rootfs::debian::{Archive, Mirror};
-use vmrun_rootfs::registries::Mirrors;
+use vmrun_rootfs::registries::{Login, Mirrors};
 use vmrun_rootfs::{Digest, Draft, Progress, Size, Store, emulator, recipe};
 use vmrun_vmm::emulated;
 
 pub use self::base::Base;
 use self::builder::Builder;
 pub use self::builder::copy_sparse;
+pub use self::registries::{downloads_from, known_registries, users_registries};
 use crate::agent::Agent;
 use crate::machine::Hardware;
 use crate::settings::{Bytes, Settings};
@@ -26,6 +27,7 @@ pub struct Images<'a> {
     pub store: Store,
     pub hardware: Hardware,
     pub mirrors: Mirrors,
+    logins: Vec<Login>,
     settings: &'a Settings,
     progress: &'a dyn Progress,
 }
@@ -33,10 +35,9 @@ pub struct Images<'a> {
 impl<'a> Images<'a> {
     /// Fetches the emulator too, if the engine needs it.
     pub fn open(folders: &Folders, settings: &'a Settings, engine: Engine, progress: &'a dyn Progress) -> Result<Self> {
-        let mirrors =
-            Mirrors::of_user(|name| std::env::var(name).ok(), &folders.home, &folders.config_home, Path::new("/"));
+        let (mirrors, logins) = users_registries(folders);
         let hardware = Hardware { emulator: None, cpus: settings.cpu_count(), memory_mib: settings.memory_mib() };
-        let mut images = Self { store: folders.store()?, hardware, mirrors, settings, progress };
+        let mut images = Self { store: folders.store()?, hardware, mirrors, logins, settings, progress };
         images.hardware.emulator = (engine == Engine::Emulated).then(|| images.emulator()).transpose()?;
         Ok(images)
     }

@@ -8,14 +8,16 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use url::Url;
-use vmrun_gateway::Rule;
 use vmrun_gateway::policy::{Download, Policy, Preset};
+use vmrun_gateway::{Config, Rule};
+use vmrun_rootfs::registries::{Login, Mirrors, Sources};
 use vmrun_rootfs::{Size, recipe};
 
 use super::builder::{Builder, Needs};
 use super::{Base, Images, key};
-use crate::guest_files;
 use crate::network::Network;
+use crate::settings::Settings;
+use crate::{Folders, guest_files, loans};
 
 /// The pause after the first failure in a row, the second, and so on. The machine may just have been offline, or a
 /// registry may be blocked for good, and each try slows a start down.
@@ -33,18 +35,43 @@ struct Learned {
     retry_at: Option<Duration>,
 }
 
-impl Images<'_> {
-    /// The mirrors that the user's own configuration names.
-    pub fn named_registries(&self) -> Vec<Download> {
-        downloads_from(self.mirrors.urls(), true)
+impl Learned {
+    fn key(settings: &Settings, mirrors: &Mirrors) -> Result<String> {
+        let probe = recipe::probe("").arguments.join("\0".as_ref());
+        Ok(key(
+            "registries",
+            &[Base::key(settings).as_bytes(), probe.as_encoded_bytes(), &serde_json::to_vec(mirrors)?],
+        ))
     }
 
+    fn allowed(self) -> Vec<Download> {
+        let npm = downloads_from(self.npm_registries.iter().take(1), false).into_iter();
+        let audit = npm.map(|npm| Download { rule: npm.rule.narrowed(&["POST"], Some(NPM_AUDIT)), ..npm });
+        self.downloads.into_iter().chain(audit).collect()
+    }
+}
+
+pub fn users_registries(folders: &Folders) -> (Mirrors, Vec<Login>) {
+    let variable = |name: &str| std::env::var(name).ok();
+    Mirrors::of_user(&Sources {
+        variable: &variable,
+        home: &folders.home,
+        config: &folders.config_home,
+        root: "/".as_ref(),
+    })
+}
+
+/// Those that have been learned so far. It builds nothing.
+pub fn known_registries(folders: &Folders, settings: &Settings) -> Result<Vec<Download>> {
+    let (store, key) = (folders.store()?, Learned::key(settings, &users_registries(folders).0)?);
+    let apt = store.get::<Base>(&Base::key(settings)).map(|base| base.apt);
+    Ok(apt.into_iter().chain(store.get(&key).map(Learned::allowed)).flatten().collect())
+}
+
+impl Images<'_> {
     /// Where the clients were seen to go.
     pub fn learned_registries(&self) -> Result<Vec<Download>> {
-        let learned = self.learn()?;
-        let npm = downloads_from(learned.npm_registries.iter().take(1), false).into_iter();
-        let audit = npm.map(|npm| Download { rule: npm.rule.narrowed(&["POST"], Some(NPM_AUDIT)), ..npm });
-        Ok(learned.downloads.into_iter().chain(audit).collect())
+        Ok(self.learn()?.allowed())
     }
 
     pub(super) fn npm_registries(&self) -> Result<Vec<Url>> {
@@ -52,23 +79,24 @@ impl Images<'_> {
     }
 
     fn learn(&self) -> Result<Learned> {
-        let key = key("registries", &[Base::key(self.settings).as_bytes(), &serde_json::to_vec(&self.mirrors)?]);
+        let key = Learned::key(self.settings, &self.mirrors)?;
         let usable = |learned: &Learned| learned.retry_at.is_none_or(|time| crate::since_epoch() < time);
         self.store.get_or_build(&key, self.progress, usable, |draft| {
             let base = &self.base()?;
             self.progress.step("Finding the package registries", Size::Unknown);
-            let (network, channel) = self.open_network(self.named_registries())?;
+            let (network, channel) =
+                self.open_network([downloads_from(self.mirrors.urls(), true), base.apt.clone()].concat())?;
             let files = guest_files::for_network(&network.trust, &self.mirrors);
             let builder =
                 Builder::on_base(self, base, draft, Needs { network: Some(channel), files, ..Needs::default() })?;
-            let (mut npm_registries, mut failed) = (Vec::new(), false);
-            for client in ["npm", "pip"] {
+            let (mut npm_registries, mut yarn_registries, mut failed) = (Vec::new(), Vec::new(), false);
+            for client in ["npm", "yarn", "pip", "cargo"] {
+                let named = if client == "npm" { &mut npm_registries } else { &mut yarn_registries };
                 let mut probe = recipe::probe(client);
                 probe
                     .environment
                     .extend(guest_files::network_variables().map(|(name, value)| (name.into(), value.into())));
-                if builder.try_run(probe, &mut io::empty(), |line| npm_registries.extend(line.parse::<Url>())).is_err()
-                {
+                if builder.try_run(probe, &mut io::empty(), |line| named.extend(line.parse::<Url>())).is_err() {
                     self.progress
                         .note(&format!("{client} cannot reach its registry from here; a later start tries again"));
                     failed = true;
@@ -79,13 +107,16 @@ impl Images<'_> {
             let pause = Duration::from_secs(RETRY_SECONDS[earlier.min(RETRY_SECONDS.len() - 1)]);
             let (failures, retry_at) =
                 if failed { (earlier + 1, Some(crate::since_epoch() + pause)) } else { (0, None) };
-            Ok(Learned { npm_registries, downloads: reached(network), failures, retry_at })
+            let downloads = [reached(network), downloads_from(yarn_registries.iter(), false)].concat();
+            Ok(Learned { npm_registries, downloads, failures, retry_at })
         })
     }
 
     /// A gateway for a builder, which may reach any public address, and these mirrors wherever they are.
     pub(super) fn open_network(&self, mirrors: Vec<Download>) -> Result<(Network, OwnedFd)> {
-        Network::start(Policy::new(Preset::Open, Vec::new(), mirrors, None), self.settings.connect_to.clone())
+        let loans = self.logins.iter().filter_map(loans::of_registry).collect();
+        let policy = Policy { preset: Preset::Open, registries: mirrors, loans, ..Policy::default() };
+        Network::start(Config { policy, connect_to: self.settings.connect_to.clone(), ..Config::default() }, None, drop)
     }
 }
 
@@ -97,6 +128,7 @@ pub fn downloads_from<'a>(urls: impl Iterator<Item = &'a Url>, named_by_user: bo
 
 /// Stops a builder's gateway, and gives the hosts that it reached.
 pub fn reached(network: Network) -> Vec<Download> {
-    let places = network.stop().reached.into_iter();
-    places.map(|(host, port)| Download { rule: Rule::for_host(host, port), named_by_user: false }).collect()
+    network.stop();
+    let places = network.places().into_iter().filter(|place| place.reached > 0);
+    places.map(|place| Download { rule: Rule::for_host(place.host, place.port), named_by_user: false }).collect()
 }

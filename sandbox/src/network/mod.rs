@@ -1,122 +1,155 @@
-//! The gateway, seen from the process that started it: it gets its configuration and look-ups, and its events are
-//! counted. The gateway reads the guest's bytes, so what it sends is not trusted either.
+//! The gateway, seen from the process that started it: it gets its configuration, policy and look-ups, and what it
+//! reports is counted. The gateway reads the guest's bytes, so what it sends is not trusted either.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod places;
+mod trust;
+
 use std::io::{self, BufReader};
-use std::net::ToSocketAddrs;
+use std::net::{Shutdown, ToSocketAddrs};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, mpsc};
-use std::thread::{self, JoinHandle};
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
 use vmrun_gateway::policy::Policy;
-use vmrun_gateway::process::{Answer, Notice};
-use vmrun_gateway::{Config, ConnectTo, Event, Host, Outcome, Resolved};
+use vmrun_gateway::process::{Notice, Order};
+use vmrun_gateway::{Config, Event, Host, Proxies, Resolved, model};
 use vmrun_protocol::frame;
 use vmrun_vmm::handoff;
 
-use crate::lock;
+use self::places::Places;
+pub use self::places::{Logged, Place, Trouble};
+pub(crate) use self::trust::{CA_VARIABLES, Trust};
+use crate::log::Log;
 use crate::role::{Owned, Role};
+use crate::{advise, lock};
 
-const MAX_PLACES: usize = 200;
-const MAX_REASON_CHARACTERS: usize = 300;
 const RESOLVERS: usize = 4;
+const ANSWER_TIME: Duration = Duration::from_secs(10);
 
-/// The first thing that went wrong with one destination, and how often something did.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Trouble {
-    pub host: Host,
-    pub port: u16,
-    pub refused: bool,
-    pub reason: String,
-    /// The flag that would allow it.
-    pub flag: Option<String>,
-    pub count: u64,
+/// What the gateway's owner may want to act on.
+pub(crate) enum Heard {
+    Event(Event),
+    Model(model::Notice),
+    /// The gateway has gone.
+    End,
 }
 
-#[derive(Default)]
-pub struct Tally {
-    pub reached: BTreeSet<(Host, u16)>,
-    pub troubles: BTreeMap<(Host, u16), Trouble>,
-    /// How the gateway ended, if it did so before it was told to.
-    pub died: Option<String>,
-}
-
-/// The certificates that a guest must trust, in PEM.
-pub struct Trust {
-    pub authority: String,
-    /// The authority, and also the host's roots if some connections are not inspected.
-    pub bundle: String,
-}
-
-pub struct Network {
-    process: Owned,
-    listener: JoinHandle<Tally>,
+pub(crate) struct Network {
+    process: Mutex<Owned>,
+    orders: Arc<Mutex<UnixStream>>,
+    /// The policy, and word that the gateway has taken a new one. That channel closes when the gateway has gone.
+    policy: Mutex<(Policy, Receiver<()>)>,
+    places: Arc<Mutex<Places>>,
     pub trust: Trust,
 }
 
 impl Network {
-    /// Starts a gateway. Also gives the channel on which it takes a machine's connections.
-    pub fn start(policy: Policy, connect_to: Vec<ConnectTo>) -> Result<(Self, OwnedFd)> {
+    /// Starts a gateway with the host's roots and proxy. Also gives the channel on which it takes connections.
+    pub fn start(config: Config, log: Option<Log>, heard: impl Fn(Heard) + Send + 'static) -> Result<(Self, OwnedFd)> {
         let (for_machine, for_gateway) = handoff::channel()?;
-        let (mut errors, log) = io::pipe()?;
-        let (child, channel) = Role::Gateway.start(&[for_gateway.as_fd()], Some(&log))?;
+        let (mut errors, errors_input) = io::pipe()?;
+        let (child, channel) = Role::Gateway.start(&[for_gateway.as_fd()], Some(&errors_input))?;
         let mut process = Owned(child);
-        drop(log);
+        drop(errors_input);
 
-        let trust_roots: Vec<_> =
-            rustls_native_certs::load_native_certs().certs.iter().map(|root| root.to_vec()).collect();
-        // Tools parse the whole bundle each time they start, so it holds only what the guest can meet.
-        let roots: String = trust_roots.iter().filter(|_| policy.tunnels()).map(|root| pem(root)).collect();
-        let ready =
-            frame::write(&channel, &Config { policy, connect_to, trust_roots }).and_then(|()| frame::read(&channel));
-        let Ok(Notice::Ready { authority_pem: authority }) = ready else {
+        let config = Config { trust_roots: trust::host_roots(), proxies: proxies()?, ..config };
+        let ready = frame::write(&channel, &config).and_then(|()| frame::read(&channel));
+        let Ok(Notice::Ready { authority_pem }) = ready else {
             process.end()?;
             bail!("the gateway did not start: {}", io::read_to_string(&mut errors)?.trim());
         };
-        let listener = thread::Builder::new().spawn(move || listen(channel)).context("cannot start a thread")?;
-        Ok((Self { process, listener, trust: Trust { bundle: format!("{authority}{roots}"), authority } }, for_machine))
+        // Tools parse the whole bundle each time they start, so it holds only what the guest can meet.
+        let trust = Trust::new(authority_pem, if config.policy.tunnels() { &config.trust_roots } else { &[] })?;
+        channel.set_write_timeout(Some(ANSWER_TIME))?;
+        let (orders, places) = (Arc::new(Mutex::new(channel.try_clone()?)), Arc::new(Mutex::new(Places::new(log))));
+        let (applied, has_applied) = mpsc::sync_channel(1);
+        let (questions, for_listener) = (start_resolvers(&orders), places.clone());
+        thread::Builder::new().spawn(move || listen(channel, &questions, &applied, &for_listener, heard))?;
+        let (process, policy) = (process.into(), (config.policy, has_applied).into());
+        Ok((Self { process, orders, policy, places, trust }, for_machine))
     }
 
-    pub fn stop(mut self) -> Tally {
-        let died = self.process.0.try_wait().ok().flatten().map(|status| status.to_string());
-        let _ = self.process.end();
-        Tally { died, ..self.listener.join().unwrap_or_default() }
+    pub fn policy(&self) -> Policy {
+        lock(&self.policy).0.clone()
+    }
+
+    /// Returns once the change is in force. A gateway that does not say so is ended, since it may still allow too much.
+    pub fn change(&self, change: impl FnOnce(&mut Policy)) -> Result<()> {
+        let (policy, has_applied) = &mut *lock(&self.policy);
+        change(policy);
+        let sent = frame::write(&*lock(&self.orders), &Order::Policy(policy.clone().into()));
+        let applied = sent.ok().and_then(|()| has_applied.recv_timeout(ANSWER_TIME).ok());
+        applied.context("the gateway does not answer").inspect_err(|_| drop(lock(&self.process).end()))
+    }
+
+    /// For what the supervisor itself does on the guest's behalf.
+    pub fn record(&self, event: &Event) {
+        lock(&self.places).add(event);
+    }
+
+    pub fn places(&self) -> Vec<Place> {
+        lock(&self.places).list()
+    }
+
+    /// The gateway first reports on the connections that were still open.
+    pub fn stop(&self) {
+        let _ = lock(&self.orders).shutdown(Shutdown::Write);
+        let _ = lock(&self.policy).1.recv_timeout(ANSWER_TIME);
+        let _ = lock(&self.process).end();
     }
 }
 
-fn pem(der: &[u8]) -> String {
-    let lines: String = der.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
-    format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
+pub(crate) fn proxies() -> Result<Proxies> {
+    Proxies::from_variables(|name| std::env::var(name).ok()).map_err(|name| {
+        advise(
+            format!("{name} names a proxy that vmrun cannot use"),
+            "give an http:// or https:// proxy in HTTP_PROXY and HTTPS_PROXY",
+        )
+    })
 }
 
-fn listen(channel: UnixStream) -> Tally {
-    let mut tally = Tally::default();
-    let Ok(answers) = channel.try_clone().map(Mutex::new).map(Arc::new) else { return tally };
-    let (questions, waiting) = mpsc::sync_channel::<Host>(4096);
-    let waiting = Arc::new(Mutex::new(waiting));
-    for _ in 0..RESOLVERS {
-        let (waiting, answers) = (waiting.clone(), answers.clone());
-        thread::spawn(move || {
-            while let Ok(host) = { lock(&waiting).recv() } {
-                let result = resolve(&host).map_err(|error| error.to_string());
-                let _ = frame::write(&*lock(&answers), &Answer { host, result });
-            }
-        });
-    }
+fn listen(
+    channel: UnixStream,
+    questions: &SyncSender<Host>,
+    applied: &SyncSender<()>,
+    places: &Mutex<Places>,
+    heard: impl Fn(Heard),
+) {
     let mut reader = BufReader::new(channel);
     while let Ok(notice) = frame::read(&mut reader) {
         match notice {
             Notice::Resolve(host) => drop(questions.send(host)),
-            Notice::Event(event) => tally.add(event),
+            Notice::Event(event) => {
+                lock(places).add(&event);
+                heard(Heard::Event(event));
+            }
+            Notice::Model(notice) => heard(Heard::Model(notice)),
+            Notice::Applied => drop(applied.try_send(())),
             Notice::Ready { .. } => break,
         }
     }
-    tally
+    heard(Heard::End);
+}
+
+fn start_resolvers(orders: &Arc<Mutex<UnixStream>>) -> SyncSender<Host> {
+    let (questions, waiting) = mpsc::sync_channel::<Host>(4096);
+    let waiting = Arc::new(Mutex::new(waiting));
+    for _ in 0..RESOLVERS {
+        let (waiting, orders) = (waiting.clone(), orders.clone());
+        let next = move || lock(&waiting).recv();
+        thread::spawn(move || {
+            while let Ok(host) = next() {
+                let result = resolve(&host).map_err(|error| error.to_string());
+                let _ = frame::write(&*lock(&orders), &Order::Resolved(host, result));
+            }
+        });
+    }
+    questions
 }
 
 /// Uses the host's own resolver, so that names on a VPN work.
@@ -130,20 +163,4 @@ fn resolve(host: &Host) -> io::Result<Resolved> {
         IpNet::new(interface.ip(), prefix).ok()
     });
     Ok(Resolved { addresses, own_networks: own_networks.collect() })
-}
-
-impl Tally {
-    fn add(&mut self, Event { host, port, outcome }: Event) {
-        let place = (host.clone(), port);
-        let (refused, reason, flag) = match outcome {
-            Outcome::Reached => return self.reached.extend((self.reached.len() < MAX_PLACES).then_some(place)),
-            Outcome::Refused(refusal) => (true, refusal.reason.clone(), refusal.flag()),
-            Outcome::Failed(reason) => (false, reason, None),
-        };
-        if self.troubles.len() < MAX_PLACES || self.troubles.contains_key(&place) {
-            let short = |text: String| text.chars().take(MAX_REASON_CHARACTERS).collect();
-            let first = Trouble { host, port, refused, reason: short(reason), flag: flag.map(short), count: 0 };
-            self.troubles.entry(place).or_insert(first).count += 1;
-        }
-    }
 }

@@ -4,12 +4,12 @@
 //! bytes. What is not listed is dropped: the clipboard, titles, file transfers, passthrough to an outer terminal, and
 //! every query whose answer could hold text of the guest's choosing.
 
-use std::collections::BTreeSet;
-use std::fmt::Write;
+use std::collections::{BTreeMap, BTreeSet};
 
 use vte::{Params, Parser, Perform};
 
 const MAX_LINK_BYTES: usize = 2048;
+const UNDO_KEYS: &str = "\x1b[<99u\x1b[=0u";
 
 /// Private modes that are off by default: cursor keys, reverse video, origin, blinking, the alternate screen, mouse
 /// and focus reports, bracketed paste, synchronised output, and reports of the colour scheme.
@@ -31,11 +31,19 @@ struct Screen {
     output: String,
     /// Modes that differ from their default.
     changed_modes: BTreeSet<u16>,
-    /// What undoes each other lasting change.
-    undo: BTreeSet<&'static str>,
+    /// For each other lasting change, what undoes it and what made it.
+    changes: BTreeMap<&'static str, String>,
+    /// The change that the sequence at hand makes.
+    changing: Option<&'static str>,
+    /// The output is a record of the past, so it neither asks the terminal anything nor rings.
+    is_replay: bool,
 }
 
 impl Filter {
+    pub fn for_replay() -> Self {
+        Self { screen: Screen { is_replay: true, ..Screen::default() }, ..Self::default() }
+    }
+
     pub fn pass(&mut self, bytes: &[u8]) -> Vec<u8> {
         let mut bytes = [&std::mem::take(&mut self.partial), bytes].concat();
         let last = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
@@ -48,19 +56,30 @@ impl Filter {
 
     /// What puts the terminal back as it was. It is empty if the guest wrote only text.
     pub fn reset(&self) -> String {
-        let modes = self.screen.changed_modes.iter().rev();
-        let modes = modes.map(|mode| format!("\x1b[?{mode}{}", if DEFAULT_MODES.contains(mode) { 'h' } else { 'l' }));
-        self.screen.undo.iter().map(|&undo| undo.to_owned()).chain(modes).collect()
+        let modes = self.screen.changed_modes.iter().rev().map(|&mode| set_mode(mode, DEFAULT_MODES.contains(&mode)));
+        self.screen.changes.keys().map(|&undo| undo.to_owned()).chain(modes).collect()
     }
+
+    /// What brings a fresh terminal into the modes that the guest has set.
+    pub fn restore(&self) -> String {
+        let modes = self.screen.changed_modes.iter().map(|&mode| set_mode(mode, !DEFAULT_MODES.contains(&mode)));
+        modes.chain(self.screen.changes.values().cloned()).collect()
+    }
+}
+
+fn set_mode(mode: u16, on: bool) -> String {
+    format!("\x1b[?{mode}{}", if on { 'h' } else { 'l' })
 }
 
 impl Screen {
     fn note(&mut self, undo: &'static str, needed: bool) {
-        if needed {
-            self.undo.insert(undo)
-        } else {
-            self.undo.remove(undo)
-        };
+        self.changes.remove(undo);
+        self.changing = needed.then_some(undo);
+    }
+
+    fn emit(&mut self, sequence: String) {
+        self.output.push_str(&sequence);
+        self.changes.extend(self.changing.take().map(|undo| (undo, sequence)));
     }
 
     fn set_modes(&mut self, modes: &Params, action: char) {
@@ -72,7 +91,7 @@ impl Screen {
             } else {
                 self.changed_modes.insert(mode)
             };
-            let _ = write!(self.output, "\x1b[?{mode}{action}");
+            self.emit(set_mode(mode, action == 'h'));
         }
     }
 }
@@ -85,7 +104,7 @@ impl Perform for Screen {
     }
 
     fn execute(&mut self, byte: u8) {
-        if matches!(byte, 7..=13) {
+        if matches!(byte, 8..=13) || byte == 7 && !self.is_replay {
             self.output.push(byte.into());
         }
     }
@@ -100,7 +119,7 @@ impl Perform for Screen {
             ([b'('], b'0' | b'B') => self.note("\x1b(B", byte == b'0'),
             _ => return,
         }
-        self.output.extend([0x1b].iter().chain(intermediates).chain([&byte]).map(|&byte| char::from(byte)));
+        self.emit([0x1b].iter().chain(intermediates).chain([&byte]).map(|&byte| char::from(byte)).collect());
     }
 
     fn csi_dispatch(&mut self, parameters: &Params, intermediates: &[u8], ignore: bool, action: char) {
@@ -119,9 +138,10 @@ impl Perform for Screen {
             ([b' '], 'q', [shape]) => self.note("\x1b[0 q", *shape != 0),
             ([b'?'], 'h' | 'l', _) => return self.set_modes(parameters, action),
             // The two protocols for keys such as Shift+Enter.
-            ([b'>' | b'='], 'u', _) => self.note("\x1b[<99u\x1b[=0u", true),
-            ([b'<'], 'u', _) => {}
+            ([b'>' | b'='], 'u', _) => self.note(UNDO_KEYS, true),
+            ([b'<'], 'u', _) => self.changes.get_mut(UNDO_KEYS).into_iter().for_each(String::clear),
             ([b'>'], 'm', [4, rest @ ..]) => self.note("\x1b[>4m", rest.iter().any(|&level| level > 0)),
+            _ if self.is_replay => return,
             // Queries with fixed answers: the device, its version, the cursor's place, sizes, modes and keys.
             ([] | [b'>'], 'c', [0]) | ([b'>'], 'q', [0]) | ([], 'n', [5 | 6]) | ([b'?'], 'n', [6 | 996]) => {}
             ([], 't', [14 | 16 | 18]) | ([b'?'], 'u', [0]) => {}
@@ -134,23 +154,21 @@ impl Perform for Screen {
         // The parser reads a missing number as 0, and some terminals know these sequences only without one.
         let joined = parameters.iter().map(spelled).collect::<Vec<_>>().join(";");
         let joined = if joined == "0" && suffix.is_empty() { "" } else { &joined };
-        let _ = write!(self.output, "\x1b[{}{joined}{}{action}", prefix.escape_ascii(), suffix.escape_ascii());
+        self.emit(format!("\x1b[{}{joined}{}{action}", prefix.escape_ascii(), suffix.escape_ascii()));
     }
 
     fn osc_dispatch(&mut self, parameters: &[&[u8]], _: bool) {
         match parameters {
             // The foreground and background colours, by which programs choose a theme.
-            [number @ (b"10" | b"11"), b"?"] => drop(write!(self.output, "\x1b]{};?\x1b\\", number.escape_ascii())),
+            [number @ (b"10" | b"11"), b"?"] if !self.is_replay => {
+                self.emit(format!("\x1b]{};?\x1b\\", number.escape_ascii()))
+            }
             [b"8", _, target @ ..] => {
                 let target = target.join(&b';');
                 let is_web = target.starts_with(b"https://") || target.starts_with(b"http://");
                 let is_plain = is_web && target.len() <= MAX_LINK_BYTES && target.iter().all(u8::is_ascii_graphic);
                 self.note("\x1b]8;;\x1b\\", is_plain);
-                let _ = write!(
-                    self.output,
-                    "\x1b]8;;{}\x1b\\",
-                    String::from_utf8_lossy(if is_plain { &target } else { b"" })
-                );
+                self.emit(format!("\x1b]8;;{}\x1b\\", String::from_utf8_lossy(if is_plain { &target } else { b"" })));
             }
             _ => {}
         }

@@ -1,27 +1,39 @@
-//! Options, from flags and from the user's `config.toml`, where each has the same name.
+//! Options. Each has the same name as a flag, in the user's `config.toml`, and in a project's `vmrun.toml`.
+
+mod layers;
+mod project;
+mod values;
 
 use std::collections::BTreeMap;
-use std::num::NonZeroU32;
-use std::path::PathBuf;
-use std::str::FromStr;
-use std::{fmt, fs, io};
+use std::num::{NonZeroU16, NonZeroU32};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{fs, io};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use url::Url;
 use vmrun_gateway::policy::Preset;
-use vmrun_gateway::{ConnectTo, Rule};
+use vmrun_gateway::{ConnectTo, Rule, Tunnel};
 use vmrun_rootfs::debian::MirrorSettings;
 
+pub use self::layers::{Layers, Shown};
+pub use self::project::ProjectFile;
+pub use self::values::{Bytes, Dollars, Publish, Span};
+use self::values::{GIB, MIB};
+pub use crate::loans::SecretFlag;
 use crate::shares::Mount;
 use crate::{Engine, Folders, advise};
-
-const MIB: u64 = 1 << 20;
-const GIB: u64 = 1 << 30;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Settings {
+    pub timeout: Option<Span>,
+    pub budget: Option<Dollars>,
+    /// How long an unattended sandbox may be silent before the user is told.
+    pub stall: Option<Span>,
+    /// A shell command that takes the place of desktop notifications.
+    pub notify: Option<String>,
     pub cpus: Option<u8>,
     pub memory: Option<Bytes>,
     pub disk: Option<Bytes>,
@@ -35,7 +47,17 @@ pub struct Settings {
     pub save_interval: Option<NonZeroU32>,
     pub net: Option<Preset>,
     pub allow: Vec<Rule>,
+    pub deny: Vec<Rule>,
+    pub tunnel: Vec<Tunnel>,
+    /// Whether a request to an unknown host waits for a person who is attached.
+    pub ask: Option<bool>,
+    pub host_port: Vec<NonZeroU16>,
+    pub publish: Vec<Publish>,
     pub connect_to: Vec<ConnectTo>,
+    pub secret: Vec<SecretFlag>,
+    pub provider_tools: Vec<String>,
+    pub allow_push: Option<bool>,
+    pub sign: Option<bool>,
     pub debian_mirror: Option<Url>,
     pub debian_security_mirror: Option<Url>,
     pub debian_keyring: Option<PathBuf>,
@@ -45,19 +67,37 @@ pub struct Settings {
 impl Settings {
     pub fn of_user(folders: &Folders) -> Result<Self> {
         let path = folders.config_file();
-        let text = match fs::read_to_string(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Self::default()),
-            other => other.with_context(|| format!("cannot read {}", path.display()))?,
-        };
-        toml::from_str(&text).map_err(|error| {
-            let line = error.span().map_or(1, |span| text[..span.start].matches('\n').count() + 1);
-            advise(format!("{}, line {line}: {}", path.display(), error.message()), "correct or remove that line")
-        })
+        match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Self::default()),
+            other => parse(&path, &other.with_context(|| format!("cannot read {}", path.display()))?),
+        }
+    }
+
+    /// What holds where nothing is set.
+    fn defaults() -> Self {
+        let none = Self::default();
+        Self {
+            stall: Some(Span(none.stall_time())),
+            cpus: Some(none.cpu_count()),
+            memory: Some(Bytes(u64::from(none.memory_mib()) * MIB)),
+            disk: Some(Bytes(none.disk_bytes())),
+            share: Some(false),
+            save_interval: u32::try_from(none.save_interval().as_secs()).ok().and_then(NonZeroU32::new),
+            net: Some(none.preset()),
+            ask: Some(true),
+            allow_push: Some(false),
+            sign: Some(false),
+            ..none
+        }
     }
 
     /// These settings, with `lower` for whatever they leave open. Lists add up.
     pub fn over(self, lower: Self) -> Self {
         Self {
+            timeout: self.timeout.or(lower.timeout),
+            budget: self.budget.or(lower.budget),
+            stall: self.stall.or(lower.stall),
+            notify: self.notify.or(lower.notify),
             cpus: self.cpus.or(lower.cpus),
             memory: self.memory.or(lower.memory),
             disk: self.disk.or(lower.disk),
@@ -70,7 +110,16 @@ impl Settings {
             save_interval: self.save_interval.or(lower.save_interval),
             net: self.net.or(lower.net),
             allow: joined(self.allow, lower.allow),
+            deny: joined(self.deny, lower.deny),
+            tunnel: joined(self.tunnel, lower.tunnel),
+            ask: self.ask.or(lower.ask),
+            host_port: joined(self.host_port, lower.host_port),
+            publish: joined(self.publish, lower.publish),
             connect_to: joined(self.connect_to, lower.connect_to),
+            secret: joined(self.secret, lower.secret),
+            provider_tools: joined(self.provider_tools, lower.provider_tools),
+            allow_push: self.allow_push.or(lower.allow_push),
+            sign: self.sign.or(lower.sign),
             debian_mirror: self.debian_mirror.or(lower.debian_mirror),
             debian_security_mirror: self.debian_security_mirror.or(lower.debian_security_mirror),
             debian_keyring: self.debian_keyring.or(lower.debian_keyring),
@@ -86,6 +135,10 @@ impl Settings {
             (format!("a sandbox's memory can be from 256M to this machine's {}M", host / MIB), "--memory")
         } else if self.disk.is_some_and(|disk| !(GIB..=4096 * GIB).contains(&disk.0)) {
             ("a sandbox's disk can be from 1G to 4096G".into(), "--disk")
+        } else if let Some(port) = self.publish.iter().find(|port| self.host_port.contains(&port.guest)) {
+            (format!("port {} cannot both lead to the host and be published", port.guest), "--publish or --host-port")
+        } else if self.allow_push == Some(true) && (self.preset() == Preset::Locked || !self.hide.is_empty()) {
+            ("the project's remotes are shut under --net locked and under --hide".into(), "--allow-push")
         } else {
             return Ok(());
         };
@@ -107,8 +160,16 @@ impl Settings {
         self.disk.map_or(100 * GIB, |disk| disk.0)
     }
 
-    pub(crate) fn save_interval(&self) -> std::time::Duration {
-        std::time::Duration::from_secs(self.save_interval.map_or(180, |seconds| seconds.get().into()))
+    pub(crate) fn preset(&self) -> Preset {
+        self.net.unwrap_or(Preset::Balanced)
+    }
+
+    pub(crate) fn stall_time(&self) -> Duration {
+        self.stall.map_or(Duration::from_secs(1800), |span| span.0)
+    }
+
+    pub(crate) fn save_interval(&self) -> Duration {
+        Duration::from_secs(self.save_interval.map_or(180, |seconds| seconds.get().into()))
     }
 
     /// The first of these flags that differs from `saved` and that a sandbox cannot change once it is made.
@@ -134,10 +195,23 @@ impl Settings {
     }
 }
 
-fn joined<T: PartialEq>(mut first: Vec<T>, mut second: Vec<T>) -> Vec<T> {
-    second.retain(|item| !first.contains(item));
-    first.append(&mut second);
-    first
+/// Reads a settings file. A mistake is named by its line.
+fn parse<T: serde::de::DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T> {
+    let text = str::from_utf8(bytes).map_err(|error| mistake(path, bytes, error.valid_up_to(), "this is not UTF-8"))?;
+    toml::from_str(text)
+        .map_err(|error| mistake(path, bytes, error.span().map_or(0, |span| span.start), error.message()))
+}
+
+fn mistake(path: &Path, bytes: &[u8], offset: usize, what: &str) -> anyhow::Error {
+    let line = bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count() + 1;
+    advise(format!("{}, line {line}: {what}", path.display()), "correct or remove that line")
+}
+
+fn joined<T: PartialEq>(first: Vec<T>, second: Vec<T>) -> Vec<T> {
+    first.into_iter().chain(second).fold(Vec::new(), |mut all, item| {
+        all.extend((!all.contains(&item)).then_some(item));
+        all
+    })
 }
 
 pub(crate) fn host_memory() -> u64 {
@@ -145,68 +219,12 @@ pub(crate) fn host_memory() -> u64 {
     host.totalram * u64::from(host.mem_unit)
 }
 
-/// A size such as `512M` or `4G`, in whole mebibytes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub struct Bytes(pub u64);
-
-impl FromStr for Bytes {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let upper = text.trim().to_ascii_uppercase();
-        let (number, unit) = upper.split_at(upper.find(|character: char| character.is_ascii_alphabetic()).unwrap_or(0));
-        let mib = match unit.trim_end_matches('B').trim_end_matches('I') {
-            "M" => Some(1),
-            "G" => Some(1 << 10),
-            "T" => Some(1 << 20),
-            _ => None,
-        };
-        let (whole, fraction) = number.trim().split_once('.').unwrap_or((number.trim(), ""));
-        let size = || {
-            let scaled = format!("{whole}{fraction}").parse::<u64>().ok()?.checked_mul(mib?)?;
-            (scaled / 10u64.checked_pow(fraction.len().try_into().ok()?)?).checked_mul(MIB)
-        };
-        size().map(Self).ok_or_else(|| format!("{text:?} is not a size such as 512M or 4G"))
-    }
-}
-
-impl fmt::Display for Bytes {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0.is_multiple_of(GIB) {
-            write!(formatter, "{}G", self.0 / GIB)
-        } else {
-            write!(formatter, "{}M", self.0 / MIB)
-        }
-    }
-}
-
-impl TryFrom<String> for Bytes {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
-
-impl From<Bytes> for String {
-    fn from(bytes: Bytes) -> Self {
-        bytes.to_string()
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-
     use super::*;
 
     fn read(text: &str) -> Result<Settings> {
-        let folder = tempfile::tempdir().unwrap();
-        let path = || folder.path().to_owned();
-        let folders = Folders { home: path(), config_home: path(), cache: path(), data: path() };
-        fs::create_dir(path().join("vmrun")).and_then(|()| fs::write(folders.config_file(), text)).unwrap();
-        Settings::of_user(&folders)
+        parse("config.toml".as_ref(), text.as_bytes())
     }
 
     #[test]
@@ -224,19 +242,19 @@ mod tests {
     }
 
     #[test]
+    fn numbers_need_no_quotes_and_a_mistake_inside_a_list_is_named_by_its_own_line() {
+        let settings = read("budget = 20\npublish = [3000, '8080:80']\ntimeout = '1h 30m'").unwrap();
+        assert_eq!(settings.publish.iter().map(Publish::to_string).collect::<Vec<_>>(), ["3000:3000", "8080:80"]);
+        assert_eq!((settings.budget, settings.timeout.unwrap().0.as_secs()), (Some(Dollars(20.0)), 5400));
+        let error = read("tunnel = [\n 'a.test:22',\n 'GET b.test',\n]").unwrap_err().to_string();
+        assert!(error.contains("line 3: a tunnel is HOST[:PORT]"), "{error}");
+    }
+
+    #[test]
     fn flags_win_and_lists_add_up() {
         let settings = read("cpus = 1\nallow = ['a.test']")
             .unwrap()
             .over(read("cpus = 2\nnet = 'open'\nallow = ['b.test', 'a.test']").unwrap());
         assert_eq!((settings.cpus, settings.net, settings.allow.len()), (Some(1), Some(Preset::Open), 2));
-    }
-
-    proptest! {
-        #[test]
-        fn a_size_that_parses_prints_as_itself(text in "[0-9.]{0,22} ?[mGTk]?(iB|b)?") {
-            if let Ok(size) = text.parse::<Bytes>() {
-                prop_assert_eq!(size.to_string().parse(), Ok(size));
-            }
-        }
     }
 }

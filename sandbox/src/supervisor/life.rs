@@ -1,41 +1,142 @@
 //! One run of a sandbox, from boot to the decision to keep or remove it.
 
 use std::os::unix::net::UnixStream;
-use std::{io, thread};
+use std::sync::mpsc::{self, SyncSender};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use vmrun_protocol::process::Exit;
-use vmrun_protocol::{Request, disk, frame};
+use vmrun_gateway::Outcome;
+use vmrun_gateway::model::Notice;
+use vmrun_protocol::process::{Command, Exit};
+use vmrun_protocol::{CLOCK_INTERVAL, Request, disk, frame};
 use vmrun_vmm::{Access, Disk};
 use vmrun_workspace::Workspace;
 
-use super::control::{self, Order};
-use super::keeper::Keeper;
-use super::{Launch, Report, Summary, relay};
+use super::console::{self, Console};
+use super::run::{Closed, Happening, Progress, Run};
+use super::watch::Watch;
+use super::{Launch, Manner, Report, Summary, control, git, ports};
+use crate::account::{Account, Ending, Spend};
+use crate::desktop::Notifier;
+use crate::log::{self, Log};
 use crate::machine::{Boot, Machine};
-use crate::network::Network;
+use crate::network::{Heard, Network};
+use crate::settings::Settings;
 use crate::shares::Shared;
 use crate::state::Sandbox;
-use crate::{Advice, guest_files};
+use crate::{Advice, guest_files, lock, since_epoch};
 
-struct Running {
+struct Booted {
     machine: Machine,
     network: Network,
     workspace: Workspace,
+    ports: ports::Ports,
 }
 
-/// The lock goes on return, before the terminal hears, so that the next command finds the sandbox stopped.
-pub fn run(sandbox: Sandbox, mut launch: Launch, terminal: &UnixStream) -> Summary {
-    let mut summary = Summary::new(sandbox.name.clone());
-    summary.kept = launch.seed.is_none();
-    let exit = start(&sandbox, &mut launch).and_then(|running| live(&sandbox, launch, running, terminal, &mut summary));
-    let removed = if summary.kept { Ok(()) } else { sandbox.remove() };
-    summary.exit = exit.and_then(|exit| removed.map(|()| exit)).map_err(|error| Advice::of(&error));
-    summary
+pub fn live(sandbox: Sandbox, mut launch: Launch, terminal: UnixStream) -> Result<()> {
+    let (sender, happenings) = mpsc::sync_channel(256);
+    let (progress, slot) = (Arc::new(Mutex::new(first_progress(&launch))), Arc::new(OnceLock::new()));
+    let listening = control::listen(&sandbox.lock, slot.clone()).context("cannot listen for orders");
+    let booted = listening.and_then(|()| boot(&sandbox, &mut launch, hear(progress.clone(), sender.clone())));
+    let Booted { mut machine, network, workspace, ports } = match booted {
+        Ok(booted) => booted,
+        Err(error) => {
+            let _ = if launch.seed.is_some() { sandbox.remove() } else { Ok(()) };
+            sandbox.release();
+            return Ok(frame::write(terminal, &Report::Finished(Summary::new(&sandbox.name, Err(error)).into()))?);
+        }
+    };
+
+    let Launch { record, settings, remotes, command, after_limit, manner, .. } = launch;
+    let mirror = (!remotes.list.is_empty()).then(|| workspace.mirror(remotes));
+    let agent = record.agent.clone();
+    let run = Arc::new(Run {
+        console: Console::new(manner, command.streams, Log::at(sandbox.path(log::OUTPUT))),
+        guest: machine.clone(),
+        workspace: Some(workspace).into(),
+        record: Some(record).into(),
+        happenings: sender,
+        sandbox,
+        network,
+        ports,
+        command,
+        progress,
+    });
+    let synced = manner.sync_first.then(|| run.with_workspace(|workspace| Ok(workspace.sync(&run.guest)?)));
+    let notifier = Notifier { name: run.sandbox.name.clone(), command: settings.notify.clone() };
+    let after_limit = after_limit.map(|arguments| Command { arguments, ..run.command.clone() });
+    let mut watch = Watch::new(&run, &happenings, &settings, manner, &notifier, after_limit);
+    let (ending, exit) = match begin(&run, &settings, manner, mirror, terminal.try_clone()?) {
+        Ok(()) => {
+            let _ = slot.set(run.clone());
+            watch.until_end()
+        }
+        Err(error) => (Ending::Failed, Err(error)),
+    };
+
+    // A terminal that is slow to read must not keep the work from coming back.
+    let for_telling = run.clone();
+    let telling = thread::spawn(move || for_telling.console.tell(&Report::Ended));
+    let exit = exit.map_err(|error| machine.explain(error));
+    let mut summary = finish(&run, machine, manner, ending, exit)?;
+    (summary.agent, summary.synced) = (agent, synced.map(|result| result.map_err(|error| Advice::of(&error))));
+    // The lock goes before the terminal hears, so that the next command finds the sandbox stopped.
+    run.sandbox.release();
+    let is_news = matches!(ending, Ending::Timeout | Ending::Budget)
+        || run.console.was_detached() && !run.console.is_attached() && ending != Ending::Stopped;
+    let sending = is_news.then(|| notifier.tell(ending.event(), news(&summary)));
+    let _ = telling.join();
+    match slot.get() {
+        Some(_) => run.console.tell(&Report::Finished(summary.into())),
+        None => frame::write(terminal, &Report::Finished(summary.into()))?,
+    }
+    sending.into_iter().for_each(|sending| sending.wait());
+    Ok(())
 }
 
-fn start(sandbox: &Sandbox, launch: &mut Launch) -> Result<Running> {
-    let (network, channel) = Network::start(std::mem::take(&mut launch.policy), launch.connect_to.clone())?;
+fn first_progress(launch: &Launch) -> Progress {
+    let account = Account {
+        command: launch
+            .command
+            .arguments
+            .iter()
+            .map(|word| format!("{:.2000}", word.to_string_lossy()))
+            .take(100)
+            .collect(),
+        started: since_epoch().as_secs(),
+        spend: Spend { budget: launch.gateway.budget, at_list_prices: launch.manner.subscription, ..Spend::default() },
+        ..Account::default()
+    };
+    Progress { account, active_at: Instant::now(), heard_at: Instant::now(), limited_until: None }
+}
+
+/// What is done with the gateway's reports. It never waits, since the watch may be waiting for the gateway.
+fn hear(progress: Arc<Mutex<Progress>>, happenings: SyncSender<Happening>) -> impl Fn(Heard) + Send + 'static {
+    move |heard| {
+        let mut progress = lock(&progress);
+        progress.active_at = Instant::now();
+        let happening = match heard {
+            Heard::Event(event) if matches!(event.outcome, Outcome::Held(_)) => Happening::Question(event.into()),
+            Heard::Event(_) => return,
+            Heard::Model(Notice::BudgetSpent) => Happening::End(Ending::Budget),
+            Heard::Model(Notice::UsageLimit { resets_at }) => return progress.limited_until = Some(resets_at),
+            Heard::Model(usage) => {
+                progress.limited_until = None;
+                return progress.account.spend.add(&usage, since_epoch().as_secs());
+            }
+            Heard::End => Happening::End(Ending::GatewayDied),
+        };
+        let _ = happenings.try_send(happening);
+    }
+}
+
+fn boot(sandbox: &Sandbox, launch: &mut Launch, hear: impl Fn(Heard) + Send + 'static) -> Result<Booted> {
+    let publish = launch.settings.publish.iter().filter(|_| !launch.manner.is_errand);
+    let bound = publish.copied().map(ports::bind).collect::<Result<Vec<_>>>()?;
+    let log = Log::at(sandbox.path(log::NETWORK));
+    let (network, channel) = Network::start(std::mem::take(&mut launch.gateway), Some(log), hear)?;
     let layers: Vec<_> = launch.record.layers.iter().map(String::as_str).collect();
     let read_only =
         layers.iter().map(|&layer| Disk { serial: layer.into(), path: sandbox.path(layer), access: Access::ReadOnly });
@@ -50,7 +151,9 @@ fn start(sandbox: &Sandbox, launch: &mut Launch) -> Result<Running> {
         folder: sandbox.folder(),
     })?;
 
-    let mut files = guest_files::for_network(&network.trust, &launch.mirrors);
+    let mut files = [guest_files::for_network(&network.trust, &launch.mirrors), launch.remotes.guest_files()].concat();
+    // A new sandbox has no earlier version of a file to wipe.
+    files.retain(|file| !file.contents.is_empty() || launch.seed.is_none());
     files.extend(launch.seed.iter().flat_map(|seed| &seed.files).chain(&launch.files).cloned());
     machine.start(&sandbox.name.to_string(), &layers, files)?;
     let workspace = sandbox.workspace(&launch.record)?;
@@ -58,62 +161,131 @@ fn start(sandbox: &Sandbox, launch: &mut Launch) -> Result<Running> {
         workspace.enter(seed, &*machine).context("cannot bring the project up to date in the sandbox")?;
     }
     machine.mount(&launch.record.shares)?;
+    if !launch.settings.host_port.is_empty() {
+        machine.ask(&Request::Forward(launch.settings.host_port.iter().map(|port| port.get()).collect()))?;
+    }
+    let ports = ports::Ports::default();
+    bound.into_iter().try_for_each(|bound| ports.serve(bound, &machine))?;
     // From here on the disk may hold work, whatever becomes of this process.
     (launch.record.unreturned, launch.record.all_saved) = (true, false);
+    launch.record.last_started = since_epoch().as_secs();
     sandbox.write(&launch.record)?;
-    Ok(Running { machine, network, workspace })
+    Ok(Booted { machine, network, workspace, ports })
 }
 
-fn live(
-    sandbox: &Sandbox,
-    launch: Launch,
-    running: Running,
-    terminal: &UnixStream,
-    summary: &mut Summary,
-) -> Result<Exit> {
-    let (
-        Launch { mut record, command, save_interval, sync_first, keep, .. },
-        Running { mut machine, network, mut workspace },
-    ) = (launch, running);
-    summary.kept = true;
-    let mut keeper = Keeper { sandbox, record: &mut record, workspace: &mut workspace, machine: &machine };
-    summary.synced = sync_first.then(|| keeper.perform(Order::Sync).map_err(|error| Advice::of(&error)));
-    let (orders, (stop, stop_keeper)) = (control::listen(&sandbox.lock)?, io::pipe()?);
-    let exit = thread::scope(|scope| {
-        scope.spawn(move || keeper.run(&orders, save_interval, &stop));
-        let exit = relay::run(&machine, command, terminal);
-        let _ = frame::write(terminal, &Report::Ended);
-        drop(stop_keeper);
-        exit
-    });
-    let exit = exit.map_err(|error| machine.explain(error));
+/// Starts the command, and the threads that serve it. Each of them ends with this process, if not before.
+fn begin(
+    run: &Arc<Run>,
+    settings: &Settings,
+    manner: Manner,
+    mirror: Option<vmrun_workspace::Mirror>,
+    terminal: UnixStream,
+) -> Result<()> {
+    let spawn = |job: Box<dyn FnOnce(&Run) + Send>| {
+        let run = run.clone();
+        thread::Builder::new().spawn(move || job(&run)).map(drop)
+    };
+    // This is how `vmrun stop` asks, and how the host does when it shuts down.
+    let mut signals = signal_hook::iterator::Signals::new([libc::SIGTERM])?;
+    spawn(Box::new(move |run| {
+        signals.forever().for_each(|_| drop(run.happenings.send(Happening::End(Ending::Stopped))))
+    }))?;
+    if let Some(mirror) = mirror {
+        let (first, may_push) = (run.guest.send(&Request::AcceptGit)?, settings.allow_push == Some(true));
+        spawn(Box::new(move |run| git::Service { run, mirror, may_push }.serve(first)))?;
+    }
+    if manner.is_main && manner.keep {
+        run.write_account(&run.account());
+    }
+    let streams = run.command.streams;
+    let connection = run.console.start(&run.guest, run.command.clone(), !manner.detached || streams.interactive())?;
+    match manner.detached {
+        true => drop(frame::write(terminal, &Report::Started { streams, published: run.ports.list() })),
+        false => console::attach(run, terminal, None)?,
+    }
+    spawn(Box::new(move |run| drop(run.happenings.send(Happening::Exited(run.console.pass_output(&connection))))))?;
+    let interval = settings.save_interval();
+    spawn(Box::new(move |run| keep_saving(run, interval)))?;
+    Ok(spawn(Box::new(|run| drop(tell_time(run))))?)
+}
 
+fn keep_saving(run: &Run, interval: Duration) {
+    loop {
+        thread::sleep(interval);
+        // A save can fail because the agent is in the middle of something. The one at the end is reported.
+        if run.with_workspace(|workspace| Ok(workspace.save(&run.guest)?)).is_err_and(|error| error.is::<Closed>()) {
+            return;
+        }
+    }
+}
+
+fn tell_time(run: &Run) -> std::io::Result<()> {
+    // The clock has just been set, and most commands are over by now.
+    thread::sleep(CLOCK_INTERVAL / 5);
+    let guest = run.guest.send(&Request::FollowClock)?;
+    loop {
+        frame::read::<()>(&guest)?;
+        frame::write(&guest, &since_epoch())?;
+        lock(&run.progress).heard_at = Instant::now();
+        thread::sleep(CLOCK_INTERVAL / 5);
+    }
+}
+
+/// Brings the work back, stops the machine and the gateway, and keeps or removes the sandbox.
+fn finish(run: &Run, machine: Machine, manner: Manner, ending: Ending, exit: Result<Exit>) -> Result<Summary> {
+    let mut workspace = lock(&run.workspace).take().ok_or(Closed)?;
+    let mut record = lock(&run.record).take().ok_or(Closed)?;
     // Whatever becomes of the last save, the one before it still comes back.
-    summary.stuck = match exit.is_ok().then(|| last_save(&machine, &mut workspace)) {
+    let last_save = exit.is_ok().then(|| -> Result<bool> {
+        machine.ask(&Request::EndProcesses)?;
+        Ok(workspace.save(&*machine)?)
+    });
+    let mut stuck = match last_save {
         Some(Ok(true)) => None,
         Some(Ok(false)) => Some("the project was deleted or moved inside the sandbox; yours is untouched".into()),
         Some(Err(error)) => Some(format!("{error:#}")),
         None => Some("the machine stopped before its latest work was saved".into()),
     };
-    match workspace.give_back(&record.branch) {
-        Ok(returned) => summary.returned = returned,
-        Err(error) => summary.stuck = Some(error.to_string()),
-    }
-    let tally = network.stop();
-    (summary.troubles, summary.gateway_died) = (tally.troubles.into_values().collect(), tally.died);
+    let returned = workspace.give_back(&record.branch).unwrap_or_else(|error| {
+        stuck = Some(error.to_string());
+        Default::default()
+    });
+    run.network.stop();
+    let shadowed: Vec<_> = record.shares.iter().flat_map(Shared::guests_secret_files).collect();
+    let account = Account { returned, stuck, shadowed, ..run.account() };
     record.workspace = workspace.state;
-    summary.shadowed = record.shares.iter().flat_map(Shared::guests_secret_files).collect();
-    record.all_saved = summary.stuck.is_none();
-    record.unreturned = summary.stuck.is_some() || !summary.returned.is_complete() || !summary.shadowed.is_empty();
-    summary.kept = keep || record.unreturned || !summary.returned.abandoned.is_empty();
-    if summary.kept {
-        sandbox.write(&record)?;
-        exit.is_ok().then(|| machine.power_off()).transpose()?;
+    record.dollars += account.spend.total.dollars;
+    record.all_saved = account.stuck.is_none();
+    record.unreturned = account.stuck.is_some() || !account.returned.is_complete() || !account.shadowed.is_empty();
+    let kept = manner.keep || run.console.was_detached() || record.unreturned || !account.returned.abandoned.is_empty();
+
+    let stopped = if kept {
+        let flushed = if exit.is_ok() { machine.power_off() } else { Ok(()) };
+        // A guest that could not be saved has been reported already.
+        run.sandbox.write(&record).and(if account.stuck.is_none() { flushed } else { Ok(()) })
+    } else {
+        drop(machine);
+        run.sandbox.remove()
+    };
+    let summary = Summary::new(&run.sandbox.name, exit.and_then(|exit| stopped.map(|()| exit)));
+    let account = Account {
+        ending: Some((ending, since_epoch().as_secs())),
+        status: summary.exit.as_ref().ok().map(Exit::status),
+        error: summary.exit.as_ref().err().map(|advice| advice.message.clone()),
+        ..account
+    };
+    if kept && manner.is_main {
+        run.write_account(&account);
     }
-    exit
+    Ok(Summary { account, kept, ..summary })
 }
 
-fn last_save(machine: &Machine, workspace: &mut Workspace) -> Result<bool> {
-    machine.ask(&Request::EndProcesses)?;
-    Ok(workspace.save(&**machine)?)
+/// It holds no text of the guest's.
+fn news(Summary { name, account, .. }: &Summary) -> String {
+    let work = match &account.returned.changes {
+        _ if account.stuck.is_some() => "not all of its work came back",
+        Some(changes) if !changes.diffstat.is_empty() => &changes.diffstat,
+        _ => "no file changed",
+    };
+    format!("{}: {work}. See: vmrun report {name}", account.outcome().unwrap_or_default())
 }

@@ -1,77 +1,103 @@
-//! The process that owns a running sandbox. It outlives the terminal, so that work comes back even when that closes.
+//! The process that owns a running sandbox. It outlives the terminal.
 //!
-//! It boots the machine and the gateway, relays one command, saves the project, and keeps or removes the sandbox.
+//! `life` boots the machine and the gateway, and in the end brings the work back. Between the two, `watch` waits for
+//! whatever ends the run, while other threads share the `run`: the `console` passes the command's streams, `control`
+//! takes orders from other commands, and `ports` and `git` serve what the guest was given.
 
+mod connection;
+mod console;
 pub(crate) mod control;
-mod keeper;
+mod git;
 mod life;
-mod relay;
+mod ports;
+mod run;
+mod watch;
 
 use std::fs::File;
-use std::io::{self, BufReader};
-use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::process::Child;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use vmrun_gateway::ConnectTo;
-use vmrun_gateway::policy::Policy;
 use vmrun_protocol::frame;
-use vmrun_protocol::process::{Command, Exit, Input, Stream, Streams};
+use vmrun_protocol::process::{Command, Exit, Stream, Streams};
 use vmrun_rootfs::registries::Mirrors;
-use vmrun_workspace::{Merged, Returned, Seed};
+use vmrun_workspace::{Merged, Remotes, Seed};
 
+pub use self::connection::{Connection, InputSender};
+use crate::account::Account;
 use crate::machine::Hardware;
-use crate::role::Role;
+use crate::settings::{Publish, Settings};
 use crate::state::{Name, Record, Sandbox};
-use crate::{Advice, Folders, Prepared, Trouble, advise, lock};
+use crate::{Advice, Folders};
 
-/// What git and the search for trust roots need. The user's keys are not among them.
-pub(crate) const INHERITED_VARIABLES: [&str; 8] = [
-    "PATH",
-    "HOME",
-    "XDG_CONFIG_HOME",
-    "GIT_CONFIG_GLOBAL",
-    "GIT_CONFIG_SYSTEM",
-    "GIT_CONFIG_NOSYSTEM",
-    "SSL_CERT_FILE",
-    "SSL_CERT_DIR",
-];
+/// What git, the desktop and the way out through a proxy need. No key of an agent's is among them.
+pub(crate) fn inherits(variable: &std::ffi::OsStr) -> bool {
+    let own = ["PATH", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM"];
+    let lists = [
+        &own[..],
+        &vmrun_workspace::LOGIN_VARIABLES,
+        &vmrun_gateway::Proxies::VARIABLES,
+        &crate::network::CA_VARIABLES,
+        &crate::desktop::VARIABLES,
+    ];
+    lists.into_iter().flatten().any(|name| variable == *name)
+}
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Launch {
     pub folders: Folders,
     pub name: Name,
     pub record: Record,
+    pub settings: Settings,
     pub hardware: Hardware,
-    pub policy: Policy,
-    pub connect_to: Vec<ConnectTo>,
+    pub gateway: vmrun_gateway::Config,
     pub mirrors: Mirrors,
+    pub remotes: Remotes,
     /// The project's way in, at the first start.
     pub seed: Option<Seed>,
     pub files: Vec<vmrun_protocol::File>,
     pub command: Command,
-    pub save_interval: Duration,
-    /// Whether to merge the user's newer work in before the command runs.
-    pub sync_first: bool,
-    /// Whether the sandbox stays even when all its work has come back.
-    pub keep: bool,
+    /// What takes a headless agent's work up again once its usage limit has been reset.
+    pub after_limit: Option<Vec<std::ffi::OsString>>,
+    pub manner: Manner,
 }
 
-/// What the supervisor tells the terminal, in this order.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Manner {
+    /// The sandbox stays even when all its work has come back.
+    pub keep: bool,
+    /// Whoever starts it leaves once it runs.
+    pub detached: bool,
+    /// The command goes on when its terminal is gone. Otherwise it is hung up on.
+    pub outlives_caller: bool,
+    /// It works by itself, even if someone is watching.
+    pub headless: bool,
+    /// This run is what the sandbox is for, so its account and its output replace the last one's.
+    pub is_main: bool,
+    /// It was started for another command of vmrun's, so it has no time limit and publishes no port.
+    pub is_errand: bool,
+    /// The user's newer work is merged in before the command runs.
+    pub sync_first: bool,
+    /// A subscription pays for the model.
+    pub subscription: bool,
+}
+
+/// What the supervisor tells a terminal, in this order.
 #[derive(Serialize, Deserialize)]
 pub enum Report {
-    /// The command is about to run, and input may be sent.
-    Started,
+    /// The command runs with these streams, and input may be sent.
+    Started {
+        streams: Streams,
+        published: Vec<Publish>,
+    },
     Output(Stream, #[serde(with = "serde_bytes")] Vec<u8>),
     /// One message of input has been passed on.
     Taken,
     /// The command is over, and its work is being saved.
     Ended,
     Finished(Box<Summary>),
+    /// Never sent: the supervisor has let this terminal go, and the sandbox runs on.
+    Detached,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -80,70 +106,20 @@ pub struct Summary {
     /// How the command ended, or why that is not known.
     pub exit: Result<Exit, Advice>,
     pub synced: Option<Result<Merged, Advice>>,
-    pub returned: Returned,
-    /// Why the latest work is still only on the sandbox's disk, if it is.
-    pub stuck: Option<String>,
-    /// Files with secret names that the guest made on a share. They did not reach the user's folder.
-    pub shadowed: Vec<String>,
-    pub troubles: Vec<Trouble>,
-    pub gateway_died: Option<String>,
+    pub account: Account,
+    pub agent: Option<String>,
+    /// It has stopped, and is still there.
     pub kept: bool,
 }
 
 impl Summary {
-    fn new(name: Name) -> Self {
-        let (exit, returned) = (Ok(Exit::Code(0)), Returned::default());
-        Self {
-            name,
-            exit,
-            synced: None,
-            returned,
-            stuck: None,
-            shadowed: Vec::new(),
-            troubles: Vec::new(),
-            gateway_died: None,
-            kept: false,
-        }
-    }
-}
-
-/// The terminal's end of the socket to a supervisor.
-pub struct Connection {
-    process: Child,
-    reader: BufReader<UnixStream>,
-    name: Name,
-    pub input: InputSender,
-}
-
-#[derive(Clone)]
-pub struct InputSender(Arc<Mutex<UnixStream>>);
-
-impl InputSender {
-    pub fn send(&self, input: &Input) -> io::Result<()> {
-        frame::write(&*lock(&self.0), input)
-    }
-}
-
-impl Connection {
-    pub fn open(Prepared { sandbox, mut launch }: Prepared, streams: Streams) -> Result<Self> {
-        launch.command.streams = streams;
-        let (process, socket) = Role::Supervisor.start(&[sandbox.lock.as_fd()], None)?;
-        frame::write(&socket, &launch)?;
-        let input = InputSender(Arc::new(Mutex::new(socket.try_clone()?)));
-        Ok(Self { process, reader: BufReader::new(socket), name: launch.name, input })
-    }
-
-    pub fn receive(&mut self) -> Result<Report> {
-        frame::read(&mut self.reader).or_else(|_| {
-            let hint = format!("what it had written to its disk is kept; `vmrun shell --name {}` opens it", self.name);
-            Err(advise(format!("the sandbox's supervisor ended unexpectedly, by {}", self.process.wait()?), hint))
-        })
+    fn new(name: &Name, exit: Result<Exit>) -> Self {
+        let exit = exit.map_err(|error| Advice::of(&error));
+        Self { name: name.clone(), exit, synced: None, account: Account::default(), agent: None, kept: false }
     }
 }
 
 pub(crate) fn run(terminal: UnixStream, lock: File) -> Result<()> {
     let launch: Launch = frame::read(&terminal)?;
-    let sandbox = Sandbox::adopt(&launch.folders, launch.name.clone(), lock);
-    let summary = life::run(sandbox, launch, &terminal);
-    Ok(frame::write(&terminal, &Report::Finished(Box::new(summary)))?)
+    life::live(Sandbox::adopt(&launch.folders, launch.name.clone(), lock), launch, terminal)
 }

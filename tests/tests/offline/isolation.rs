@@ -39,7 +39,7 @@ fn root_reads_no_host_file_and_reaches_only_what_is_allowed() {
         "4",
         "canary-of-the-project",
         "answered",
-        "vmrun refused a request to refused.test: this host is not allowed. The user can allow it by starting vmrun with --allow refused.test",
+        "vmrun refused a request to refused.test: this host is not allowed. The user can allow it, outside the sandbox, with: vmrun net allow refused.test",
         "curl gave 7",
     ];
     assert_eq!(ran.ok(), expected.join("\n"));

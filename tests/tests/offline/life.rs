@@ -5,7 +5,7 @@ use vmrun_tests::user::User;
 use vmrun_tests::{eventually, processes};
 
 #[test]
-fn work_comes_back_when_the_terminal_closes_on_a_command_that_ignores_it() {
+fn work_comes_back_when_a_script_is_killed_and_its_command_ignores_the_hang_up() {
     let user = User::with_repository();
     let mut vmrun =
         user.spawn(&["run", "--", "sh", "-c", "trap '' HUP; echo late > notes.txt; echo ready; sleep 1000"]);
@@ -30,7 +30,7 @@ fn a_killed_machine_is_kept_and_gives_its_work_back_when_resumed() {
     processes::signal(started.iter().find(|process| process.runs_the_guest()).unwrap().id, Signal::KILL);
     vmrun.finish().says(125, "open it with `vmrun shell --name crash`");
     eventually("all processes to end", || started.iter().all(processes::Process::is_gone).then_some(()));
-    user.vmrun(&["rm", "crash"]).says(125, "holds work that has not come back");
+    assert!(user.vmrun(&["ls"]).ok().contains("stopped, holds work"));
 
     assert_eq!(user.inside(&["--name", "crash"], "cat ~/file; echo $FLAG").ok(), "kept\nsaved");
     assert_eq!(user.shell("git show vmrun/crash:notes.txt"), "synced");

@@ -5,5 +5,8 @@ mod command;
 mod isolation;
 mod life;
 mod machine;
+mod network;
+mod overnight;
 mod project;
+mod remotes;
 mod share;

@@ -1,0 +1,22 @@
+//! `vmrun doctor`.
+
+use anyhow::Result;
+use vmrun_sandbox::doctor::{self, Verdict};
+
+use crate::{output, say};
+
+pub fn run(as_json: bool) -> Result<u8> {
+    let checks = doctor::run()?;
+    let lines = checks.iter().map(|check| {
+        let (style, word) = match check.verdict {
+            Verdict::Ok => (say::GOOD, "ok"),
+            Verdict::Warning => (say::WARNING, "warning"),
+            Verdict::Failed => (say::ERROR, "failed"),
+        };
+        let hint =
+            if check.hint.is_empty() { String::new() } else { format!("{:21}{}\n", "", say::inert(&check.hint)) };
+        format!("{style}{word:8}{style:#}{:13}{}\n{hint}", check.name, say::inert(&check.detail))
+    });
+    if as_json { output::json(&checks) } else { output::print(&lines.collect::<String>()) }?;
+    Ok(checks.iter().any(|check| check.verdict == Verdict::Failed).into())
+}

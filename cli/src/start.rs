@@ -1,0 +1,95 @@
+//! Commands that give the terminal to something in a sandbox.
+
+use std::ffi::{OsStr, OsString};
+
+use anyhow::Result;
+use vmrun_protocol::process::Streams;
+use vmrun_sandbox::supervisor::{Connection, Report, Summary};
+use vmrun_sandbox::{Handle, Task, Wish, prepare};
+
+use crate::attach::{self, Part};
+use crate::progress::Bars;
+use crate::{output, say, summary, terminal};
+
+pub fn run(wish: &Wish) -> Result<u8> {
+    let progress = Bars::new();
+    let prepared = prepare(wish, &progress)?;
+    let (program, may_detach) = (prepared.program(), prepared.outlives_caller());
+    let connection = Connection::open(prepared)?;
+    progress.wait("Starting the sandbox");
+    if wish.detached {
+        return leave(connection, progress);
+    }
+    follow(connection, Part::Owner { may_detach }, &program, progress)
+}
+
+pub fn attach(sandbox: &Handle) -> Result<u8> {
+    follow(sandbox.attach(terminal::streams())?, Part::Visitor, "the command".as_ref(), Bars::new())
+}
+
+pub fn exec(sandbox: &Handle, mut command: Vec<OsString>) -> Result<u8> {
+    command.extend(command.is_empty().then(|| "bash".into()));
+    let streams = terminal::streams();
+    match sandbox.exec(command.clone(), streams)? {
+        Some(connection) => follow(connection, Part::Owner { may_detach: false }, &command[0], Bars::new()),
+        None => run(&Wish::resume(&sandbox.name, Task::Errand(command), streams)),
+    }
+}
+
+/// A command whose streams are vmrun's own business. A stopped sandbox is started for it.
+pub fn errand(sandbox: &Handle, command: Vec<OsString>, progress: &Bars) -> Result<Connection> {
+    match sandbox.exec(command.clone(), Streams::default())? {
+        Some(connection) => Ok(connection),
+        None => Connection::open(prepare(
+            &Wish::resume(&sandbox.name, Task::Errand(command), Streams::default()),
+            progress,
+        )?),
+    }
+}
+
+/// Starts a stopped sandbox whose disk may hold work that was never saved, since stopping it again saves that.
+pub fn bring_back(sandbox: &Handle) -> Result<()> {
+    if sandbox.is_running() || !sandbox.record()?.unreturned {
+        return Ok(());
+    }
+    let progress = Bars::new();
+    let mut connection = errand(sandbox, vec!["true".into()], &progress)?;
+    progress.wait("Bringing the work back");
+    loop {
+        match connection.receive()? {
+            Report::Finished(summary) => {
+                drop(progress);
+                summary::show_work(&summary.name, &summary.account, false);
+                return Ok(summary.exit.map(drop)?);
+            }
+            Report::Detached => return Ok(()),
+            _ => {}
+        }
+    }
+}
+
+fn follow(connection: Connection, part: Part, program: &OsStr, progress: Bars) -> Result<u8> {
+    let name = connection.sandbox.name.clone();
+    let ended: Option<Summary> = attach::run(connection, part, &progress)?;
+    drop(progress);
+    Ok(match ended {
+        Some(summary) => summary::show(&summary, program),
+        None => {
+            say::note(&format!("detached; {name} runs on. `vmrun attach {name}` returns to it"));
+            0
+        }
+    })
+}
+
+/// Waits only until the command runs.
+fn leave(mut connection: Connection, progress: Bars) -> Result<u8> {
+    let (report, name) = (connection.receive()?, &connection.sandbox.name);
+    drop(progress);
+    match report {
+        Report::Finished(summary) => return Ok(summary::show(&summary, "the command".as_ref())),
+        Report::Started { published, .. } => crate::net::note_published(&published),
+        _ => {}
+    }
+    say::note(&format!("{name} is running: `vmrun attach {name}`, `vmrun logs -f {name}`, `vmrun report {name}`"));
+    output::print(&format!("{name}\n"))
+}

@@ -1,0 +1,166 @@
+//! `vmrun cp`. Files travel as a tar archive through a command in the guest, and are moved into place once whole.
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::thread;
+
+use anyhow::{Context, Result, anyhow};
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+use vmrun_protocol::USER_HOME;
+use vmrun_protocol::process::{CHUNK_BYTES, Exit, Input, Stream};
+
+use crate::supervisor::{Connection, InputSender, Report};
+use crate::tail::Tail;
+use crate::{Handle, advise, unpack};
+
+const SEND: &str = include_str!("../guest/copy-out.sh");
+const RECEIVE: &str = include_str!("../guest/copy-in.sh");
+
+/// Runs a command in the sandbox, which it starts if need be.
+pub type Exec<'a> = &'a dyn Fn(Vec<OsString>) -> Result<Connection>;
+
+impl Handle {
+    /// Gives where the copy is, and what was left out of it.
+    pub fn copy_out(&self, from: &Path, to: &Path, force: bool, exec: Exec<'_>) -> Result<(PathBuf, Vec<PathBuf>)> {
+        let from = self.in_guest(from)?;
+        let name = from.file_name().context("name a file or a folder in the sandbox")?;
+        let to = if to.symlink_metadata().is_ok_and(|found| found.is_dir()) { to.join(name) } else { to.into() };
+        let folder = self.without_planted_links(&to)?;
+        if to.symlink_metadata().is_ok_and(|found| !force || found.is_dir()) {
+            return Err(advise(
+                format!("{} exists", to.display()),
+                "give another name; --force replaces a file, and never a folder",
+            ));
+        }
+        let staging = tempfile::tempdir_in(&folder).with_context(|| format!("cannot write in {}", folder.display()))?;
+        let item = staging.path().join("item");
+        let mut output = Output::of(exec(script(SEND, [from.as_os_str()]))?);
+        let left_out = unpack::unpack(&mut output, &item).with_context(|| format!("cannot copy {}", from.display()))?;
+        output.finish()?;
+        if item.symlink_metadata().is_err() {
+            return Err(advise(format!("{} is a link or a device", from.display()), "name the file that it leads to"));
+        }
+        let flags = if force { RenameFlags::empty() } else { RenameFlags::NOREPLACE };
+        renameat_with(CWD, &item, CWD, &to, flags).with_context(|| format!("cannot write {}", to.display()))?;
+        Ok((to, left_out))
+    }
+
+    /// A link is copied as a link.
+    pub fn copy_in(&self, from: &Path, to: &Path, force: bool, exec: Exec<'_>) -> Result<()> {
+        let from = crate::exchange::tidied(&std::path::absolute(from)?);
+        self.without_planted_links(&from)?;
+        let found = from.symlink_metadata().with_context(|| format!("cannot read {}", from.display()))?;
+        let name = from.file_name().context("name a file or a folder")?;
+        let to = self.in_guest(to)?;
+        let output = Output::of(exec(script(RECEIVE, [to.as_os_str(), name, force.to_string().as_ref()]))?);
+        let input = output.connection.input.clone();
+        thread::scope(|scope| {
+            let packer = scope.spawn(|| -> io::Result<()> {
+                let mut archive = tar::Builder::new(io::BufWriter::with_capacity(CHUNK_BYTES, Feed(&input)));
+                archive.follow_symlinks(false);
+                let packed = if found.is_dir() {
+                    archive.append_dir_all("item", &from)
+                } else {
+                    archive.append_path_with_name(&from, "item")
+                };
+                // Leaving keeps the guest from taking half an archive for a whole one.
+                packed.inspect_err(|_| input.leave())?;
+                archive.into_inner()?.flush().and_then(|()| input.send(&Input::End))
+            });
+            let finished = output.finish();
+            input.leave();
+            match packer.join().expect("the thread does not panic") {
+                Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                    Err(error).with_context(|| format!("cannot read {}", from.display()))
+                }
+                _ => finished,
+            }
+        })
+    }
+
+    /// A relative path starts at the project's root.
+    fn in_guest(&self, path: &Path) -> Result<PathBuf> {
+        let path = path.strip_prefix("~").map_or_else(|_| path.into(), |rest| Path::new(USER_HOME).join(rest));
+        Ok(crate::exchange::tidied(&self.record()?.workspace.project.root().join(path)))
+    }
+
+    /// Gives the folder that `path` is in. An agent's work can put a link in the project, and in any writable share.
+    fn without_planted_links(&self, path: &Path) -> Result<PathBuf> {
+        let (record, path) = (self.record()?, std::path::absolute(path)?);
+        let roots: Vec<_> = record
+            .shares
+            .iter()
+            .filter_map(|share| share.writable_folder())
+            .chain([record.workspace.project.root()])
+            .collect();
+        let is_planted = |link: &&Path| {
+            let folder = link.parent().and_then(|folder| folder.canonicalize().ok());
+            link.is_symlink() && folder.is_some_and(|folder| roots.iter().any(|root| folder.starts_with(root)))
+        };
+        if let Some(link) = path.ancestors().skip(1).find(is_planted) {
+            let message = format!("{} is a link, in a folder where a sandbox can put one", link.display());
+            return Err(advise(message, "if you trust it, give the path that it leads to"));
+        }
+        Ok(path.parent().unwrap_or(&path).into())
+    }
+}
+
+fn script<const N: usize>(text: &str, arguments: [&OsStr; N]) -> Vec<OsString> {
+    ["bash", "-c", text, "vmrun"].map(OsStr::new).into_iter().chain(arguments).map(Into::into).collect()
+}
+
+struct Feed<'a>(&'a InputSender);
+
+impl Write for Feed<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let piece = &bytes[..bytes.len().min(CHUNK_BYTES)];
+        self.0.send(&Input::Data(piece.into())).map(|()| piece.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A command's standard output.
+struct Output {
+    connection: Connection,
+    pending: io::Cursor<Vec<u8>>,
+    errors: Tail,
+    exit: Option<Result<Exit>>,
+}
+
+impl Output {
+    fn of(connection: Connection) -> Self {
+        Self { connection, pending: Default::default(), errors: Tail::default(), exit: None }
+    }
+
+    fn finish(mut self) -> Result<()> {
+        // An archive is padded to a whole record, and no further.
+        io::copy(&mut (&mut self).take(1 << 20), &mut io::sink())?;
+        match self.exit.context("the sandbox sent more than was asked for")?? {
+            Exit::Code(0) => Ok(()),
+            _ => Err(anyhow!("the copy failed in the sandbox:\n{}", self.errors.text())),
+        }
+    }
+}
+
+impl Read for Output {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let read = self.pending.read(buffer)?;
+            if read > 0 || buffer.is_empty() || self.exit.is_some() {
+                return Ok(read);
+            }
+            match self.connection.receive() {
+                Ok(Report::Output(Stream::Stdout, bytes)) => self.pending = io::Cursor::new(bytes),
+                Ok(Report::Output(Stream::Stderr, bytes)) => self.errors.write_all(&bytes)?,
+                Ok(Report::Finished(summary)) => self.exit = Some(summary.exit.map_err(Into::into)),
+                Ok(Report::Detached) => self.exit = Some(Err(anyhow!("the copy was cut short"))),
+                Ok(_) => {}
+                Err(error) => self.exit = Some(Err(error)),
+            }
+        }
+    }
+}
