@@ -22,6 +22,8 @@ use crate::progress::Bars;
 use crate::terminal::{self, Output, RawMode};
 use crate::{net, say};
 
+/// In reads of the terminal, which give 4 KiB at most.
+const MAX_TYPED_AHEAD: usize = 8192;
 /// How long Ctrl+] waits for a `d` before it is passed on.
 const SECOND_KEY_TIME: Timespec = Timespec { tv_sec: 1, tv_nsec: 500_000_000 };
 
@@ -96,10 +98,16 @@ impl Attached {
         let ((window, in_flight), (stop, stop_reading)) = (mpsc::sync_channel(INPUT_WINDOW), io::pipe()?);
         if part != Part::Visitor || streams.interactive() {
             let keys = (streams.interactive() && part != Part::Owner { may_detach: false }).then(DetachKeys::default);
-            thread::spawn(move || pass_stdin(&for_stdin, keys, &window, &stop));
+            let (queue, queued) = mpsc::sync_channel(if keys.is_some() { MAX_TYPED_AHEAD } else { 0 });
+            let sender = input.clone();
+            thread::spawn(move || {
+                queued.iter().all(|message| window.send(()).is_ok() && sender.send(&message).is_ok())
+            });
+            thread::spawn(move || read_stdin(&for_stdin, keys, &queue, &stop));
         }
-        let outputs =
-            [io::stdout().as_fd(), io::stderr().as_fd()].map(|output| Output::new(output, Filter::default()).ok());
+        // The answer to a query would go to the user's shell, unless the command is the one that reads the terminal.
+        let filter = if streams.interactive() { Filter::default } else { Filter::for_replay };
+        let outputs = [io::stdout().as_fd(), io::stderr().as_fd()].map(|output| Output::new(output, filter()).ok());
         Ok(Self {
             outputs,
             _raw: raw,
@@ -143,7 +151,7 @@ fn pass_signals(mut signals: Signals, input: &InputSender, part: Part, ended: &A
     }
 }
 
-fn pass_stdin(input: &InputSender, mut keys: Option<DetachKeys>, window: &SyncSender<()>, stop: &io::PipeReader) {
+fn read_stdin(input: &InputSender, mut keys: Option<DetachKeys>, queue: &SyncSender<Input>, stop: &io::PipeReader) {
     let (stdin, is_terminal) = (rustix::stdio::stdin(), io::stdin().is_terminal());
     let mut buffer = vec![0; CHUNK_BYTES];
     loop {
@@ -162,17 +170,18 @@ fn pass_stdin(input: &InputSender, mut keys: Option<DetachKeys>, window: &SyncSe
             _ => match (rustix::io::read(stdin, &mut buffer), &mut keys) {
                 (Err(Errno::AGAIN | Errno::INTR), _) => continue,
                 (Ok(0) | Err(_), Some(_)) => return input.leave(),
-                (Ok(0) | Err(_), None) => return drop(window.send(()).map(|()| input.send(&Input::End))),
+                (Ok(0) | Err(_), None) => return drop(queue.send(Input::End)),
                 (Ok(length), Some(keys)) => keys.feed(&buffer[..length]),
                 (Ok(length), None) => (buffer[..length].into(), false),
             },
         };
-        // Typing takes no token, so that the detach keys are read even while the command reads nothing.
-        let has_room = bytes.is_empty() || keys.is_some() || window.send(()).is_ok();
-        if !has_room || !bytes.is_empty() && input.send(&Input::Data(bytes)).is_err() {
-            return;
-        } else if detach {
+        if detach {
             return input.leave();
+        } else if keys.is_some() {
+            // This never waits, so that the detach keys are read even while the command reads nothing.
+            let _ = (!bytes.is_empty()).then(|| queue.try_send(Input::Data(bytes)));
+        } else if queue.send(Input::Data(bytes)).is_err() {
+            return;
         }
     }
 }

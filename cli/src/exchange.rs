@@ -86,8 +86,11 @@ pub fn push(sandbox: &Handle, remote: Option<String>, with_untracked: bool) -> R
         )
     };
     let (branch, commit) = workspace.returned_branch()?.ok_or_else(no_branch)?;
-    let found =
-        workspace.remotes()?.list.into_iter().find(|known| remote.as_ref().is_none_or(|wanted| known.name == *wanted));
+    let found = workspace
+        .remotes()?
+        .list
+        .into_iter()
+        .find(|known| remote.as_ref().map_or(known.takes_pushes, |wanted| known.name == *wanted));
     let by_hand = format!("push it yourself, with `git push REMOTE {}`", say::quoted(&branch));
     let remote = found.ok_or_else(|| advise("the project has no such remote on HTTPS or SSH", by_hand))?;
     let untracked = workspace.users_untracked_in(&commit)?;

@@ -93,7 +93,7 @@ impl Gateway {
         let outcome = match policy.handling(&target) {
             Handling::Refuse if !policy.is_unknown(&target) => Outcome::Refused(policy.refuse_raw(&target)),
             Handling::Refuse => {
-                let rule = Rule::for_host(target.host.clone(), target.port);
+                let rule = Rule::for_host(target.host.clone(), target.port).narrowed(&["GET", "HEAD"], None);
                 Outcome::Refused(Refusal::new("this host is not allowed").unless(rule))
             }
             _ if policy.has_credential(&target) => Outcome::Failed(distrust),

@@ -26,6 +26,7 @@ mod rule;
 mod secret;
 #[cfg(test)]
 mod tests;
+pub mod text;
 mod upstream;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

@@ -37,7 +37,8 @@ impl Live {
 
     /// Waits, if a person is there, for a rule about an unknown target. `ask` runs if nobody is waiting for it yet.
     pub async fn hold(&self, target: &Target, ask: impl FnOnce()) {
-        let is_open = |policy: &Policy| policy.asking && policy.is_unknown(target);
+        // The rule for any other port would name it, and so open private addresses too. That is not for a button.
+        let is_open = |policy: &Policy| policy.asking && policy.is_unknown(target) && matches!(target.port, 80 | 443);
         if !is_open(&self.now()) {
             return;
         }

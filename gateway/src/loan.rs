@@ -4,7 +4,8 @@ use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 use serde::{Deserialize, Serialize};
 
-use crate::{BoxError, Rule, Secret};
+use crate::request::METHOD_OVERRIDES;
+use crate::{BoxError, Host, Rule, Secret};
 
 /// Where services take a caller's identity.
 const IDENTITY_HEADERS: [&str; 10] = [
@@ -19,7 +20,10 @@ const IDENTITY_HEADERS: [&str; 10] = [
     "x-goog-api-key",
     "x-jfrog-art-api",
 ];
-const IDENTITY_PARAMETERS: [&str; 5] = ["access_token", "api_key", "apikey", "job_token", "private_token"];
+const IDENTITY_PARAMETERS: [&str; 6] =
+    ["access_token", "api_key", "apikey", "bearer_token", "job_token", "private_token"];
+/// Forgejo takes `token` too. Elsewhere, signed links need that name.
+const FORGEJO_HOST: &str = "codeberg.org";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Loan {
@@ -45,7 +49,7 @@ impl Loan {
     pub(crate) fn put_on(&self, head: &mut Parts) -> Result<(), BoxError> {
         // A reply that is compressed, or cut into ranges, could carry an echo past the mask.
         head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        for name in ["sec-websocket-extensions", "grpc-accept-encoding", "range", "x-http-method-override"] {
+        for name in ["sec-websocket-extensions", "grpc-accept-encoding", "range"].into_iter().chain(METHOD_OVERRIDES) {
             head.headers.remove(name);
         }
         let mut credential = HeaderValue::try_from(format!("{}{}", self.prefix, self.secret.expose()))?;
@@ -66,7 +70,7 @@ pub(crate) fn brings_identity(head: &Parts) -> bool {
 }
 
 /// Removes by name, whatever the value.
-pub(crate) fn remove_identity(head: &mut Parts) -> Result<(), BoxError> {
+pub(crate) fn remove_identity(head: &mut Parts, host: &Host) -> Result<(), BoxError> {
     for name in IDENTITY_HEADERS {
         head.headers.remove(name);
     }
@@ -75,7 +79,8 @@ pub(crate) fn remove_identity(head: &mut Parts) -> Result<(), BoxError> {
     let Some(query) = head.uri.query() else { return Ok(()) };
     let is_identity = |pair: &str| {
         let name = percent_encoding::percent_decode_str(pair.split('=').next().unwrap_or_default());
-        IDENTITY_PARAMETERS.contains(&name.decode_utf8_lossy().to_lowercase().as_str())
+        let name = name.decode_utf8_lossy().to_lowercase();
+        IDENTITY_PARAMETERS.contains(&&*name) || name == "token" && host.bare() == FORGEJO_HOST
     };
     let kept: Vec<_> = query.split('&').filter(|pair| !pair.split(';').any(is_identity)).collect();
     let mut parts = head.uri.clone().into_parts();

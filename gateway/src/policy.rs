@@ -47,6 +47,10 @@ pub struct Download {
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Grant<'a> {
     AsItIs,
+    /// With the guest's own headers, but no body and no upgrade.
+    Reading,
+    /// As it is, unless the host has a private address: there `open` adds nothing to the user's own rule.
+    IfPublic,
     Download,
     /// A download whose reply is an anonymous token for a container registry.
     PullToken,
@@ -154,18 +158,28 @@ impl Policy {
         }
     }
 
-    /// Whether no rule at all speaks of the target, so that a person may be asked.
+    /// Whether no rule at all speaks of the target.
     pub(crate) fn is_unknown(&self, target: &Target) -> bool {
         self.handling(target) == Handling::Refuse && self.denial(&target.host, target.port).is_none()
     }
 
-    /// Only an exact host and port from the user opens a private address. A wildcard or a preset never does.
+    /// Only an exact host from the user opens a private address. A wildcard or a preset never does. Nor does a rule
+    /// with methods and no port, which is what a refusal suggests for a name of the guest's choosing.
     pub(crate) fn may_be_private(&self, target: &Target) -> bool {
         let mirrors = self.registries().filter(|registry| registry.named_by_user).map(|registry| &registry.rule);
         let models = self.models.iter().filter(|model| model.endpoint_named_by_user).flat_map(|model| &model.routes);
-        let loans = self.loans.iter().flat_map(|loan| &loan.routes).chain(models);
-        let mut named = self.allow.iter().chain(self.tunnel.iter().map(|tunnel| &tunnel.0)).chain(mirrors).chain(loans);
+        let loans = self.loans.iter().flat_map(|loan| &loan.routes);
+        let allow = self.allow.iter().filter(|rule| rule.methods.is_empty() || rule.port.is_some());
+        let mut named =
+            allow.chain(self.tunnel.iter().map(|tunnel| &tunnel.0)).chain(mirrors).chain(loans).chain(models);
         named.any(|rule| !rule.subdomains && rule.covers(target))
+    }
+
+    /// The rule that keeps a repository at this place from being fetched, by whatever protocol.
+    pub fn denial_of_repository(&self, host: &Host, port: u16, path: &str) -> Option<&Rule> {
+        let path = format!("/{}/info/refs", path.trim_matches('/'));
+        let is_named = |rule: &&Rule| rule.names(host) && rule.port.is_none_or(|own| own == port) && rule.takes("GET");
+        self.deny.iter().filter(is_named).find(|rule| rule.path.as_ref().is_none_or(|glob| path::may_be(&path, glob)))
     }
 
     pub(crate) fn judge(&self, target: &Target, tls: bool, method: &str, path: &str) -> Verdict<'_> {
@@ -190,12 +204,14 @@ impl Policy {
         if let Some(loan) = self.loans.iter().find(lends) {
             return Ok((Grant::Loan(loan), format!("credential {}", loan.name)));
         }
-        if let Some(rule) = self.allow.iter().chain(self.tunnel.iter().map(|tunnel| &tunnel.0)).find(matches) {
-            return Ok((Grant::AsItIs, format!("allow {rule}")));
-        }
-        // On a private host, `open` adds nothing to what the user's own rule says.
-        if self.preset == Preset::Open && !self.may_be_private(target) {
-            return Ok((Grant::AsItIs, "open".into()));
+        let allowing = self.allow.iter().chain(self.tunnel.iter().map(|tunnel| &tunnel.0)).filter(matches);
+        match allowing.min_by_key(|rule| rule.only_reads()) {
+            Some(rule) if !rule.only_reads() => return Ok((Grant::AsItIs, format!("allow {rule}"))),
+            _ if self.preset == Preset::Open && !self.may_be_private(target) => {
+                return Ok((Grant::AsItIs, "open".into()));
+            }
+            Some(rule) => return Ok((Grant::Reading, format!("allow {rule}"))),
+            None => {}
         }
         let reads = matches!(method, "GET" | "HEAD");
         if let Some((rule, source)) =
@@ -203,6 +219,9 @@ impl Policy {
         {
             let issues_token = BALANCED.token_issuers.iter().any(|rule| matches(&rule));
             return Ok((if issues_token { Grant::PullToken } else { Grant::Download }, format!("{source} {rule}")));
+        }
+        if self.preset == Preset::Open {
+            return Ok((Grant::IfPublic, "open".into()));
         }
         let host = Rule::for_host(target.host.clone(), target.port);
         Err(match self.handling(target) {
@@ -214,7 +233,7 @@ impl Policy {
                 Refusal::new(format!("no rule allows this {method:.16} request")).unless(narrowest(host, method, path))
             }
             _ if reads => Refusal::new("this host is not allowed").unless(host.narrowed(&["GET", "HEAD"], None)),
-            _ => Refusal::new("this host is not allowed").unless(host),
+            _ => Refusal::new("this host is not allowed").unless(narrowest(host, method, "")),
         })
     }
 
@@ -232,8 +251,10 @@ pub(crate) fn narrowest(host: Rule, method: &str, path: &str) -> Rule {
     let is_safe =
         path.len() <= 200 && path.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-~@%:+".contains(&byte));
     let is_method = method.len() <= 16 && method.bytes().all(|byte| byte.is_ascii_uppercase());
-    let methods = if is_method { &[method][..] } else { &[] };
-    host.narrowed(methods, (is_safe && path.starts_with('/') && !path.contains("://")).then_some(path))
+    host.narrowed(
+        &[if is_method { method } else { "POST" }],
+        (is_safe && path.starts_with('/') && !path.contains("://")).then_some(path),
+    )
 }
 
 #[cfg(test)]

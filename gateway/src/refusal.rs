@@ -41,6 +41,11 @@ impl Refusal {
         Self::new(format!("the rule `deny {rule}` forbids it"))
     }
 
+    pub(crate) fn private(target: &Target) -> Self {
+        Self::new("it is a private address, or one of the host's own")
+            .unless(Rule::for_host(target.host.clone(), target.port))
+    }
+
     pub(crate) fn unless(self, allow: Rule) -> Self {
         Self { remedy: Some(Remedy::Allow(allow)), ..self }
     }

@@ -16,9 +16,11 @@ use crate::mask::Masker;
 use crate::policy::Grant;
 use crate::refusal::text_reply;
 use crate::relay::{self, Checks};
-use crate::{Body, BoxError, Event, Gateway, Outcome, Refusal, Target, download, loan, mask};
+use crate::{Body, BoxError, Event, Gateway, Outcome, Refusal, Rule, Target, download, loan, mask};
 
 const MAX_LOGGED_CHARACTERS: usize = 200;
+
+pub const METHOD_OVERRIDES: [&str; 3] = ["x-http-method", "x-http-method-override", "x-method-override"];
 
 /// Headers about one connection, which a proxy does not pass on (RFC 9110, section 7.6.1).
 const HOP_HEADERS: [&str; 6] =
@@ -77,15 +79,27 @@ impl Gateway {
         let (grant, rule) = policy.judge(target, tls, method.as_str(), uri.path())?;
         entry.note(|event| event.outcome = Outcome::Reached(rule));
 
-        let may_upgrade = matches!(grant, Grant::AsItIs) || matches!(grant, Grant::Loan(loan) if !loan.downloads_only);
-        let upgrade = take_upgrade(&mut head).filter(|_| may_upgrade);
+        if matches!(grant, Grant::IfPublic) && self.upstream.leads_inward(target).await {
+            return Err(Refusal::private(target).into());
+        }
+        let may_upgrade = matches!(grant, Grant::AsItIs | Grant::IfPublic)
+            || matches!(grant, Grant::Loan(loan) if !loan.downloads_only);
+        let upgrade = take_upgrade(&mut head);
+        if matches!(grant, Grant::Reading) && (upgrade.is_some() || !hyper::body::Body::is_end_stream(&body)) {
+            let whole = Rule::for_host(target.host.clone(), target.port);
+            return Err(Refusal::new("its rule only reads, and this would send data").unless(whole).into());
+        }
+        if matches!(grant, Grant::Reading) || policy.denials(target).next().is_some() {
+            METHOD_OVERRIDES.iter().for_each(|&name| drop(head.headers.remove(name)));
+        }
+        let upgrade = upgrade.filter(|_| may_upgrade);
         let over_http2 = head.version == Version::HTTP_2;
         address_to(&mut head, target, tls)?;
         let pull_token = self.pull_tokens.presented(&head).filter(|_| matches!(grant, Grant::Download));
         let mut body = body.map_err(BoxError::from).boxed_unsync();
         if matches!(grant, Grant::Download | Grant::PullToken) || policy.has_credential(target) {
             entry.note(|event| event.dropped_credential = pull_token.is_none() && loan::brings_identity(&head));
-            loan::remove_identity(&mut head)?;
+            loan::remove_identity(&mut head, &target.host)?;
             body = without_trailers(body);
         }
         let send = |request: Request<Body>| {
@@ -102,7 +116,7 @@ impl Gateway {
             }
         };
         let body = match grant {
-            Grant::AsItIs => body,
+            Grant::AsItIs | Grant::IfPublic | Grant::Reading => body,
             Grant::Download | Grant::PullToken => download::restrict(&mut head, target, body)?,
             Grant::Loan(loan) => {
                 let body = if loan.downloads_only { download::restrict(&mut head, target, body)? } else { body };

@@ -3,13 +3,10 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
-
 use crate::{Host, Target, stored_as_text};
 
 /// `[METHOD[,METHOD] ]HOST[:PORT][/PATH-GLOB]`. A host may start with `*.`, and a `*` in the path matches anything.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Rule {
     /// Empty for all methods.
     pub(crate) methods: Vec<String>,
@@ -51,6 +48,10 @@ impl Rule {
     /// Whether it is about all methods and paths.
     pub(crate) fn is_whole(&self) -> bool {
         self.methods.is_empty() && self.path.is_none()
+    }
+
+    pub(crate) fn only_reads(&self) -> bool {
+        !self.methods.is_empty() && self.methods.iter().all(|method| method == "GET" || method == "HEAD")
     }
 
     pub fn names(&self, host: &Host) -> bool {
@@ -122,8 +123,7 @@ impl fmt::Display for Rule {
 stored_as_text!(Rule);
 
 /// `HOST[:PORT]`, whose bytes are passed on unread.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Tunnel(pub(crate) Rule);
 
 impl FromStr for Tunnel {
@@ -148,8 +148,7 @@ impl fmt::Display for Tunnel {
 stored_as_text!(Tunnel);
 
 /// `HOST:PORT:ADDRESS:PORT`, as in curl. An empty field matches anything, or changes nothing.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ConnectTo {
     from: (Option<Host>, Option<u16>),
     to: (Option<Host>, Option<u16>),

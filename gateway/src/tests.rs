@@ -293,7 +293,7 @@ async fn n4_a_refused_host_is_never_looked_up_and_the_reply_says_how_to_allow_it
     let fixture = Setup { connect_to: &["drop.test:443:127.0.0.1:9"], ..Setup::default() }.start();
     let reply = fixture.ask("drop.test", "POST /x", "", "data").await;
     assert!(
-        reply.starts_with("HTTP/1.1 403 vmrun refused") && reply.ends_with("vmrun net allow drop.test\n"),
+        reply.starts_with("HTTP/1.1 403 vmrun refused") && reply.ends_with("vmrun net allow 'POST drop.test'\n"),
         "{reply}"
     );
     assert_eq!(exchange(fixture.open("drop.test", 22).await, b"SSH-2.0-x\r\n").await, "");
@@ -312,9 +312,13 @@ async fn n5_only_a_host_that_the_user_named_may_resolve_inward() {
     let inward = "127.0.0.1 10.1.2.3 172.16.0.1 192.168.1.1 169.254.169.254 100.64.0.1 0.0.0.0 224.0.0.1 :: ::1 fe80::1 fd00::1 \
                   ::ffff:127.0.0.1 64:ff9b::a00:1 2002:c0a8:101:: 2001:db8:1::99";
     for address in inward.split(' ') {
-        let fixture =
-            Setup { allow: &["*.wild.test", "exact.test"], answers: vec![PUBLIC, address], ..Setup::default() }.start();
-        for host in ["registry.test", "a.wild.test"] {
+        let fixture = Setup {
+            allow: &["*.wild.test", "exact.test", "GET,HEAD asked.test"],
+            answers: vec![PUBLIC, address],
+            ..Setup::default()
+        }
+        .start();
+        for host in ["registry.test", "a.wild.test", "asked.test"] {
             assert!(fixture.ask(host, "GET /", "", "").await.contains("it is a private address"), "{address}");
         }
         assert!(fixture.dialled().is_empty());
@@ -452,4 +456,25 @@ async fn n9_requests_past_the_cap_are_turned_away_until_others_end() {
     drop(others);
     assert!(fixture.ask("registry.test", "GET /", "", "").await.starts_with("HTTP/1.1 200"));
     assert_eq!(fixture.gateway.requests.available_permits(), crate::MAX_REQUESTS);
+}
+
+#[tokio::test]
+async fn n8_a_rule_that_only_reads_takes_no_body_and_no_websocket() {
+    let fixture = Setup { allow: &["GET,HEAD a.test"], ..Setup::default() }.start();
+    for (headers, body) in [("", "data"), ("connection: upgrade\r\nupgrade: websocket\r\n", "")] {
+        assert!(fixture.ask("a.test", "GET /", headers, body).await.contains("its rule only reads"));
+    }
+    fixture.ask("a.test", "GET /", "x-http-method-override: POST\r\nauthorization: theirs\r\n", "").await;
+    assert!(matches!(&fixture.requests()[..], [seen] if seen.contains("theirs") && !seen.contains("POST")));
+}
+
+#[tokio::test]
+async fn n5_under_open_a_narrow_rule_binds_only_a_private_host() {
+    for (address, status) in [(PUBLIC, "HTTP/1.1 200"), ("10.0.0.1", "HTTP/1.1 403")] {
+        let fixture =
+            Setup { preset: Preset::Open, allow: &["a.test/docs/*"], answers: vec![address], ..Setup::default() }
+                .start();
+        assert!(fixture.ask("a.test", "GET /docs/a", "", "").await.starts_with("HTTP/1.1 200"));
+        assert!(fixture.ask("a.test", "POST /admin", "", "").await.starts_with(status), "{address}");
+    }
 }

@@ -23,7 +23,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
 use crate::live::Live;
-use crate::{Body, BoxError, Config, ConnectTo, Error, Host, Refusal, Resolved, Rule, Target, mask, proxy};
+use crate::{Body, BoxError, Config, ConnectTo, Error, Host, Refusal, Resolved, Target, mask, proxy};
 
 /// What may wait in memory for a guest that reads slowly, on one connection and on one of its streams.
 const READ_AHEAD_BYTES: usize = 128 << 10;
@@ -84,6 +84,13 @@ impl Upstream {
         Ok(timeout(CONNECT_TIME, self.dialer.dial(target, false)).await??.0)
     }
 
+    /// A name that cannot be looked up is not known to be public.
+    pub async fn leads_inward(&self, target: &Target) -> bool {
+        let is_redirected =
+            self.dialer.connect_to.iter().any(|entry| entry.apply(target).is_some_and(|(_, named)| named));
+        !is_redirected && self.dialer.network.resolve(&target.host).await.as_ref().map_or(true, Resolved::leads_inward)
+    }
+
     /// Sends one request. Redirects go back to the guest, and are judged when it follows them.
     pub fn send(
         &self,
@@ -132,8 +139,7 @@ impl Dialer {
             && !named_by_user
             && !self.policy.now().may_be_private(target)
         {
-            let rule = Rule::for_host(target.host.clone(), target.port);
-            return Err(Refusal::new("it is a private address, or one of the host's own").unless(rule).into());
+            return Err(Refusal::private(target).into());
         }
         // Behind a proxy, the host often cannot look up outside names at all. The proxy is then the only judge.
         let Some(proxy) = self.proxy_for(target, plain_http) else {

@@ -90,13 +90,27 @@ fn web_url(text: &str) -> Option<Url> {
 fn without_login(url: &Url) -> Url {
     let mut url = url.clone();
     let _ = (url.set_username(""), url.set_password(None), url.set_query(None));
+    // Some services take a token as a part of the path. Without it the mirror fails, which is better than having
+    // the guest look for the user's private packages in a public registry.
+    let parts =
+        url.path().split('/').map(|part| if looks_like_token(part) { "the-token-is-outside-vmrun" } else { part });
+    url.set_path(&parts.collect::<Vec<_>>().join("/"));
     url
+}
+
+fn looks_like_token(part: &str) -> bool {
+    let count = |kind: fn(&u8) -> bool| part.bytes().filter(kind).count();
+    let (upper, lower, digits) =
+        (count(u8::is_ascii_uppercase), count(u8::is_ascii_lowercase), count(u8::is_ascii_digit));
+    part.len() >= 16
+        && (upper >= 4 && lower >= 2 && digits + upper >= 6
+            || digits >= 4 && lower >= 4 && !part.contains(['-', '_', '.']))
 }
 
 /// With a slash at its end, so that names can be joined to it.
 fn as_folder(url: &Url) -> Url {
     let mut folder = without_login(url);
-    folder.set_path(&format!("{}/", url.path().trim_end_matches('/')));
+    folder.set_path(&format!("{}/", folder.path().trim_end_matches('/')));
     folder
 }
 
@@ -153,6 +167,15 @@ mod tests {
         let (urls, _, logins) = read(&[("etc/pip.conf", conf), (".netrc", netrc)]);
         assert_eq!(urls, ["https://pip.test/x/simple", "https://more.test/simple"]);
         assert_eq!(logins, ["me:canary@1 https://pip.test/x/simple/", "you:canary-2 https://more.test/simple/"]);
+    }
+
+    #[test]
+    fn a_token_in_a_mirrors_path_stays_outside_and_a_long_name_does_not() {
+        let mirror = |part: &str| read(&[(".npmrc", &format!("registry=https://a.test/{part}/npm/"))]).0.remove(0);
+        assert_eq!(mirror("canaryQ7Kx2LmZ9T"), "https://a.test/the-token-is-outside-vmrun/npm/");
+        for name in ["OurCompanyPackages", "0b5c1f3e-9d2a-4c67-8e11-52aa0c7d9f40"] {
+            assert_eq!(mirror(name), format!("https://a.test/{name}/npm/"));
+        }
     }
 
     #[test]

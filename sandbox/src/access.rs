@@ -78,11 +78,12 @@ pub fn remotes(workspace: &Workspace, settings: &Settings) -> Result<Remotes> {
     }
     let mut remotes = workspace.remotes()?;
     // Git asks a partial clone's remote for objects that no ref names, which the host cannot tell from its own.
-    if settings.allow_push == Some(true) && remotes.list.first().is_none_or(|remote| remote.is_promisor) {
-        let message = "--allow-push needs a remote on HTTPS or SSH, of which this is a full clone";
+    remotes.list.retain(|remote| !remote.is_promisor);
+    if settings.allow_push == Some(true) && !remotes.list.iter().any(|remote| remote.takes_pushes) {
+        let message =
+            "--allow-push needs the remote that git pushes to to be on HTTPS or SSH, and this to be a full clone of it";
         return Err(advise(message, "leave it out, and push from the host with `vmrun push`"));
     }
-    remotes.list.retain(|remote| !remote.is_promisor);
     Ok(remotes)
 }
 
@@ -94,10 +95,9 @@ pub fn describe(policy: &Policy, model: Option<&str>, remotes: &Remotes, may_pus
         format!("{} for {}{}", loan.name, if loan.downloads_only { "downloads from " } else { "" }, host(&loan.routes))
     });
     let names: Vec<_> = remotes.list.iter().map(|remote| remote.name.as_str()).collect();
-    let git = names.first().map(|first| {
-        let push = if may_push { format!(" and pushing one branch to {first}") } else { String::new() };
-        format!("git's login for fetching {}{push}", names.join(", "))
-    });
+    let pushed_to = remotes.list.iter().find(|remote| may_push && remote.takes_pushes);
+    let push = pushed_to.map(|remote| format!(" and pushing one branch to {}", remote.name)).unwrap_or_default();
+    let git = (!names.is_empty()).then(|| format!("git's login for fetching {}{push}", names.join(", ")));
     let all: Vec<_> = model.into_iter().chain(loans).chain(git).collect();
     (!all.is_empty()).then(|| format!("lent, and kept outside: {}", all.join("; ")))
 }

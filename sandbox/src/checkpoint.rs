@@ -3,6 +3,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -70,6 +71,18 @@ fn copy_disk(from: &Path, to: &Path, once_read: impl FnOnce()) -> Result<()> {
     copied.and_then(|()| Ok(File::open(to)?.sync_all()?)).inspect_err(|_| drop(fs::remove_file(to)))
 }
 
+/// The guest flushes its disk, and writes nothing more until the connection is dropped.
+pub(crate) fn freeze(guest: &Link) -> Result<UnixStream> {
+    let frozen = guest.send(&Request::Freeze)?;
+    frozen.set_read_timeout(Some(FREEZE_TIME))?;
+    frame::read::<Reply>(&frozen).map_err(silence)?.map_err(|message| anyhow!("{message:.300}"))?;
+    Ok(frozen)
+}
+
+pub(crate) fn any_in(folder: &Path) -> bool {
+    folder.join(FOLDER).exists()
+}
+
 pub(crate) fn of_running(
     sandbox: &Sandbox,
     workspace: &mut Workspace,
@@ -78,9 +91,7 @@ pub(crate) fn of_running(
 ) -> Result<u32> {
     // The disk is what counts. A project that cannot be saved just now is all the more worth a checkpoint.
     let _ = workspace.save(guest);
-    let frozen = guest.send(&Request::Freeze)?;
-    frozen.set_read_timeout(Some(FREEZE_TIME))?;
-    frame::read::<Reply>(&frozen).map_err(silence)?.map_err(|message| anyhow!("{message:.300}"))?;
+    let frozen = freeze(guest)?;
     take(sandbox.folder(), &workspace.state, |checkpoint| checkpoint.label = label, || drop(frozen))
 }
 

@@ -218,7 +218,8 @@ impl Handle {
 
     /// Of the run that goes on, or else of the last one that was its main job.
     pub fn account(&self) -> Result<Option<Account>> {
-        match self.ask(&Order::Account)? {
+        let live = if let Status::Running { .. } = self.status() { self.ask(&Order::Account)? } else { None };
+        match live.flatten() {
             None => stored::read(&self.folder.join(account::FILE)),
             running => Ok(running),
         }
@@ -266,7 +267,12 @@ impl Handle {
     /// Refuses, unless forced, if that would lose work.
     pub fn remove(&self, force: bool) -> Result<()> {
         let (sandbox, name) = (Sandbox::open(&self.folders, self.name.clone())?, &self.name);
-        if !force && self.holds_work()? {
+        if !force && let Some(held) = self.checkpoints()?.iter().find(|checkpoint| checkpoint.holds_work) {
+            let number = held.number;
+            let hint =
+                format!("`vmrun rewind {name} --to {number}` returns to it, and `vmrun rm --force {name}` discards it");
+            return Err(advise(format!("checkpoint {number} of {name} holds work that has not come back"), hint));
+        } else if !force && self.record()?.unreturned {
             let hint = format!("`vmrun exec {name} -- true` says what, and `vmrun rm --force {name}` discards it");
             return Err(advise(format!("the sandbox {name} holds work that has not come back"), hint));
         }

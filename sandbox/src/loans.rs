@@ -5,7 +5,6 @@ use std::str::FromStr;
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde::{Deserialize, Serialize};
 use url::Url;
 use vmrun_gateway::{Loan, Rule, Secret, stored_as_text};
 use vmrun_rootfs::registries::{Login, Proof};
@@ -19,8 +18,7 @@ pub const PLACEHOLDER: &str = "the-secret-is-outside-vmrun";
 const SHORTEST_MASKED: usize = 12;
 
 /// `VAR@HOST[:HEADER]`. In place of the host, any rule without a wildcard narrows where the secret goes.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Debug, Clone, PartialEq)]
 pub struct SecretFlag {
     pub variable: String,
     pub rule: Rule,

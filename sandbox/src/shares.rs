@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 use std::time::UNIX_EPOCH;
+use std::{fmt, fs};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -37,20 +38,19 @@ const PRIVATE_FOLDERS: [&str; 16] = [
 const SYSTEM_FOLDERS: [&str; 6] = ["/dev", "/proc", "/sys", "/etc", "/run/user", "/run/vmrun"];
 
 /// `SRC[:DST][:rw]`.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Mount {
     source: String,
     target: Option<String>,
     writable: bool,
 }
 
-impl TryFrom<String> for Mount {
-    type Error = String;
+impl FromStr for Mount {
+    type Err = String;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, String> {
         let writable = text.ends_with(":rw");
-        let paths = text.strip_suffix(":rw").or(text.strip_suffix(":ro")).unwrap_or(&text);
+        let paths = text.strip_suffix(":rw").or(text.strip_suffix(":ro")).unwrap_or(text);
         match paths.split(':').collect::<Vec<_>>()[..] {
             [source] if !source.is_empty() => Ok(Self { source: source.into(), target: None, writable }),
             [source, target] if !source.is_empty() && target.starts_with('/') => {
@@ -70,11 +70,14 @@ impl Mount {
     }
 }
 
-impl From<Mount> for String {
-    fn from(Mount { source, target, writable }: Mount) -> Self {
-        [Some(source), target, writable.then(|| "rw".into())].into_iter().flatten().collect::<Vec<_>>().join(":")
+impl fmt::Display for Mount {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = [Some(&*self.source), self.target.as_deref(), self.writable.then_some("rw")];
+        formatter.write_str(&parts.into_iter().flatten().collect::<Vec<_>>().join(":"))
     }
 }
+
+vmrun_gateway::stored_as_text!(Mount);
 
 /// A folder that a sandbox has, as it is stored.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -265,7 +268,7 @@ mod tests {
             .for_each(|name| fs::create_dir_all(home.join(name)).unwrap());
         std::os::unix::fs::symlink(home.join(".ssh"), home.join("work/keys")).unwrap();
         let mount =
-            |text: &str| Shared::mount(&text.to_owned().try_into().unwrap(), &folders, temporary.path().join("shadow"));
+            |text: &str| Shared::mount(&text.parse().unwrap(), &folders, temporary.path().join("shadow"));
         assert!(mount("~/work:/data:rw").is_ok());
         for text in [
             "/:/data",

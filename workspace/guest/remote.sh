@@ -29,14 +29,16 @@ if ! ask lends "$url"; then
 fi
 
 options=()
+is_shallow=$(git rev-parse --is-shallow-repository)
 while read -r command first second; do
     case $command in
     capabilities) printf '%s\n' fetch push option object-format '' ;;
     option)
         case $first in
         object-format) name_format=1 && echo ok ;;
-        depth) options+=("--depth=$second") && echo ok ;;
-        deepen-relative) { [[ $second != true ]] || options+=(--deepen-relative); } && echo ok ;;
+        # A new end of history would make the project's saves incomplete, so only a shallow one is ever cut.
+        depth) { ! $is_shallow || options+=("--depth=$second"); } && echo ok ;;
+        deepen-relative) { ! $is_shallow || [[ $second != true ]] || options+=(--deepen-relative); } && echo ok ;;
         *) echo unsupported ;;
         esac
         ;;

@@ -65,12 +65,13 @@ pub fn records(output: &[u8]) -> impl Iterator<Item = &[u8]> {
     output.split(|&byte| byte == 0).filter(|record| !record.is_empty())
 }
 
-/// What credential helpers, SSH and signing programs look for.
+/// What credential helpers, SSH and signing programs look for. `GPG_TTY` is not among them: a passphrase that is typed
+/// on the user's terminal would go to the guest.
 #[rustfmt::skip]
-pub const LOGIN_VARIABLES: [&str; 31] = [
+pub const LOGIN_VARIABLES: [&str; 30] = [
     "HOME", "USER", "LOGNAME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME", "XDG_DATA_HOME", "XDG_RUNTIME_DIR",
     "DBUS_SESSION_BUS_ADDRESS", "DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY",
-    "SSH_AUTH_SOCK", "GIT_SSH", "GIT_SSH_COMMAND", "GIT_ASKPASS", "GNUPGHOME", "GPG_TTY", "GH_TOKEN", "GITHUB_TOKEN",
+    "SSH_AUTH_SOCK", "GIT_SSH", "GIT_SSH_COMMAND", "GIT_ASKPASS", "GNUPGHOME", "GH_TOKEN", "GITHUB_TOKEN",
     "GIT_SSL_CAINFO", "GIT_SSL_CAPATH", "SSL_CERT_FILE", "SSL_CERT_DIR",
     "http_proxy", "HTTP_PROXY", "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY", "no_proxy", "NO_PROXY",
 ];
@@ -131,6 +132,7 @@ impl Git {
     /// Lets git reach a network, and find the user's agents, keyring and proxy.
     pub fn with_login(&self) -> Self {
         let git = self.with("GIT_ALLOW_PROTOCOL", "https:http:ssh");
+        let git = git.with("GIT_HTTP_LOW_SPEED_LIMIT", "1").with("GIT_HTTP_LOW_SPEED_TIME", "300");
         LOGIN_VARIABLES
             .iter()
             .filter_map(|name| Some((name, env::var_os(name)?)))

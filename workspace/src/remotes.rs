@@ -4,16 +4,15 @@
 //! *mirror* beside the private repository, and the guest fetches from that. A push is of a commit that was saved.
 
 use std::collections::HashSet;
-use std::io::{self, Read, Write};
-use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use vmrun_protocol::{File, User};
 
-use crate::git::{self, Git, Oid, os_string, quote, records, revisions};
+use crate::git::{Git, Oid, os_string, quote, revisions};
 use crate::settings::{Settings, without_credentials};
-use crate::{Error, Project, Workspace};
+use crate::{Error, Mirror, Workspace};
 
 const HELPER: &str = include_str!("../guest/remote.sh");
 const GUEST_FOLDER: &str = "/etc/vmrun";
@@ -25,9 +24,8 @@ const TRANSPORT_KEYS: [&str; 7] =
 /// The user's configuration as it was at the start. It may hold passwords, and is never stored.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Remotes {
-    /// The one that pushes go to comes first.
     pub list: Vec<Remote>,
-    config: Vec<(Vec<u8>, Vec<u8>)>,
+    pub(crate) config: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -35,8 +33,8 @@ pub struct Remote {
     pub name: String,
     /// As the guest knows it, with no credential.
     pub url: String,
-    pub host: String,
-    pub port: u16,
+    /// It is the one that git pushes to.
+    pub takes_pushes: bool,
     /// Git fetches single objects from it as they are needed.
     pub is_promisor: bool,
 }
@@ -65,8 +63,8 @@ impl Remotes {
     }
 }
 
-/// The host and port of a remote that is on a network.
-fn place(url: &str) -> Option<(String, u16)> {
+/// The host, the port and the path of a remote that is on a network.
+pub(crate) fn place(url: &str) -> Option<(String, u16, String)> {
     let (scheme, rest) = url.split_once("://").unwrap_or(("scp", url));
     let default_port = match scheme {
         "https" => 443,
@@ -74,14 +72,13 @@ fn place(url: &str) -> Option<(String, u16)> {
         "ssh" | "scp" => 22,
         _ => return None,
     };
-    let authority = rest.split('/').next()?.rsplit('@').next()?;
-    let (host, port) = match authority.rsplit_once(':').filter(|(_, port)| !port.contains(']')) {
-        Some((host, _)) if scheme == "scp" => (host, default_port),
-        Some((host, port)) => (host, port.parse().ok()?),
-        None if scheme == "scp" => return None,
-        None => (authority, default_port),
-    };
-    Some((host.into(), port))
+    let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+    let (authority, path) = (authority.rsplit('@').next()?, path.split('?').next()?);
+    match authority.rsplit_once(':').filter(|(_, port)| !port.contains(']')) {
+        Some((host, start)) if scheme == "scp" => Some((host.into(), default_port, format!("{start}{path}"))),
+        Some((host, port)) => Some((host.into(), port.parse().ok()?, path.into())),
+        None => (scheme != "scp").then(|| (authority.into(), default_port, path.into())),
+    }
 }
 
 impl Workspace {
@@ -90,22 +87,28 @@ impl Workspace {
             return Ok(Remotes::default());
         }
         let settings = Settings::of_user(self)?;
-        let mut list: Vec<Remote> = Vec::new();
-        for (key, value) in settings.entries() {
-            let name = str::from_utf8(key).ok().and_then(|key| key.strip_prefix("remote.")?.strip_suffix(".url"));
-            let url = String::from_utf8_lossy(&without_credentials(value)).into_owned();
-            // Git fetches from a remote's first URL.
-            if let Some(name) = name.filter(|name| list.iter().all(|known| known.name != *name))
-                && !name.starts_with('-')
-                && !url.contains(char::is_control)
-                && let Some((host, port)) = place(&url)
-            {
-                let is_promisor = settings.get(&format!("remote.{name}.promisor")).is_some();
-                list.push(Remote { name: name.into(), url, host, port, is_promisor });
-            }
-        }
-        let default = settings.get("remote.pushdefault");
-        list.sort_by_key(|remote| (Some(remote.name.as_bytes()) != default, remote.name != "origin"));
+        let mut urls: Vec<_> = settings
+            .entries()
+            .iter()
+            .filter_map(|(key, url)| {
+                Some((str::from_utf8(key).ok()?.strip_prefix("remote.")?.strip_suffix(".url")?, url))
+            })
+            .collect();
+        // Git fetches from a remote's first URL.
+        urls.sort_by_key(|(name, _)| *name);
+        urls.dedup_by_key(|(name, _)| *name);
+        let only = (urls.len() == 1).then(|| urls[0].0.as_bytes());
+        let pushed_to = settings.get("remote.pushdefault").or(only).unwrap_or(b"origin");
+        let list = urls.iter().map(|&(name, url)| Remote {
+            name: name.into(),
+            url: String::from_utf8_lossy(&without_credentials(url)).into(),
+            takes_pushes: name.as_bytes() == pushed_to,
+            is_promisor: settings.get(&format!("remote.{name}.promisor")).is_some(),
+        });
+        let is_usable = |remote: &Remote| {
+            !remote.name.starts_with('-') && !remote.url.contains(char::is_control) && place(&remote.url).is_some()
+        };
+        let list = list.filter(is_usable).collect();
         let is_transport = |key: &[u8]| {
             TRANSPORT_KEYS.iter().any(|start| key.starts_with(start.as_bytes()))
                 && ![".fetch", ".mirror", ".promisor", ".partialclonefilter"]
@@ -116,7 +119,7 @@ impl Workspace {
     }
 
     pub fn mirror(&self, remotes: Remotes) -> Mirror {
-        Mirror { folder: self.mirror_folder(), project: self.state.project.clone(), remotes, offered: HashSet::new() }
+        Mirror::new(self.mirror_folder(), self.state.project.clone(), remotes)
     }
 
     fn mirror_folder(&self) -> PathBuf {
@@ -143,7 +146,10 @@ impl Workspace {
         if let Some(path) = self.users_untracked_in(commit)?.first() {
             return Err(Error::Unusable(format!("it holds {path:?}, which the user had left untracked")));
         }
-        self.push(remote, &self.deliver(commit)?, branch)
+        // What a signing program prints is not for the guest.
+        let commit =
+            self.deliver(commit).map_err(|_| Error::Unusable("the host cannot take or sign those commits".into()))?;
+        self.push(remote, &commit, branch)
     }
 
     /// The branch that work last returned to, and where the user's repository has it now.
@@ -154,22 +160,30 @@ impl Workspace {
         Ok(tips.into_iter().next().map(|tip| (name.clone(), tip)))
     }
 
-    /// The files that the user had not added to git, and that some new commit in this history has.
+    /// The files that the user had not added to git, and that some new commit in this history has. One that was
+    /// moved or copied is known by its contents.
     pub fn users_untracked_in(&self, commit: &Oid) -> Result<Vec<String>, Error> {
-        let history = revisions([commit], &self.state.given);
-        let touched = self
-            .private
-            .call(["log", "--stdin", "-m", "-z", "--format=", "--name-only", "--no-renames"])
-            .feed(&history)?;
-        let touched: HashSet<_> = records(&touched).collect();
-        // A file that was moved or copied is known by its contents.
-        let objects = self.private.call(["rev-list", "--stdin", "--objects", "--no-object-names"]).feed(&history)?;
-        let objects: HashSet<_> = objects.split(|&byte| byte == b'\n').collect();
-        let empty = self.private.call(["hash-object", "--stdin"]).oid()?;
-        let is_held = |(path, oid): &&(Vec<u8>, Oid)| {
-            touched.contains(&path[..]) || *oid != empty && objects.contains(oid.as_str().as_bytes())
+        let (history, empty) =
+            (revisions([commit], &self.state.given), self.private.call(["hash-object", "--stdin"]).oid()?);
+        let untracked = &self.state.untracked;
+        let paths: HashSet<_> = untracked.iter().map(|(path, _)| &path[..]).collect();
+        let contents: HashSet<_> =
+            untracked.iter().filter(|(_, oid)| *oid != empty).map(|(_, oid)| oid.as_str().as_bytes()).collect();
+        let is_included = |path: &[u8]| {
+            self.state.selection.include.iter().any(|include| Path::new(&os_string(path)).starts_with(include))
         };
-        Ok(self.state.untracked.iter().filter(is_held).map(|(path, _)| String::from_utf8_lossy(path).into()).collect())
+        self.private.call(["rev-list", "--stdin", "--objects"]).stream(&mut &history[..], |output| {
+            let mut held = Vec::new();
+            for line in BufReader::new(output).split(b'\n') {
+                if let [oid, path] = line?.splitn(2, |&byte| byte == b' ').collect::<Vec<_>>()[..]
+                    && (paths.contains(path) || contents.contains(oid) || is_included(path))
+                    && held.len() < 100
+                {
+                    held.push(String::from_utf8_lossy(path).into_owned());
+                }
+            }
+            Ok(held)
+        })
     }
 
     /// One ref and nothing with it, never by force.
@@ -177,88 +191,8 @@ impl Workspace {
         let user = self.state.project.git(&self.folder)?.with_login();
         let user = user.with_config(&[(format!("remote.{}.mirror", remote.name).into(), b"false".into())]);
         let options = ["push", "--quiet", "--no-follow-tags", "--recurse-submodules=no", &remote.name];
-        user.call(options).arg(format!("{commit}:refs/heads/{branch}")).output().map(drop).map_err(without_logins)
+        user.call(options).arg(format!("{commit}:refs/heads/{branch}")).output().map(drop)
     }
-}
-
-/// It holds only what a remote has offered and the guest has asked for.
-pub struct Mirror {
-    folder: PathBuf,
-    project: Project,
-    pub remotes: Remotes,
-    offered: HashSet<Oid>,
-}
-
-impl Mirror {
-    fn git(&self) -> Result<Git, Error> {
-        if !self.folder.join("HEAD").exists() {
-            git::create_private(&self.folder, &self.project)?;
-        }
-        Git::private(&self.folder, &self.project)
-    }
-
-    fn online(&self) -> Result<Git, Error> {
-        // The user's files were read at the start. Reading them again would run each credential helper twice.
-        Ok(self.git()?.with_login().with("GIT_CONFIG_GLOBAL", "/dev/null").with_config(&self.remotes.config))
-    }
-
-    /// The remote's refs, as lines of a remote helper's `list`.
-    pub fn list(&mut self, remote: &Remote) -> Result<Vec<Vec<u8>>, Error> {
-        let listed = self.online()?.call(["ls-remote", "--symref", &remote.name]).output().map_err(without_logins)?;
-        let (mut lines, mut symbolic) = (Vec::new(), &b""[..]);
-        self.offered.clear();
-        for line in listed.split(|&byte| byte == b'\n') {
-            let [value, name] = line.splitn(2, |&byte| byte == b'\t').collect::<Vec<_>>()[..] else { continue };
-            if let Some(target) = value.strip_prefix(b"ref: ") {
-                symbolic = name;
-                lines.push([b"@", target, b" ", name].concat());
-            } else {
-                self.offered.insert(Oid::parse(value)?);
-                lines.extend((name != symbolic).then(|| [value, b" ", name].concat()));
-            }
-        }
-        Ok(lines)
-    }
-
-    /// Only what was listed can be asked for. Git would find any other commit of the user's without asking the remote.
-    pub fn fetch(&self, remote: &Remote, wanted: &[Oid], all_history: bool) -> Result<(), Error> {
-        if let Some(oid) = wanted.iter().find(|oid| !self.offered.contains(oid)) {
-            return Err(Error::Unusable(format!("{oid} is not the tip of one of the remote's refs")));
-        }
-        let online = self.online()?;
-        let is_shallow = std::fs::metadata(self.folder.join("shallow")).is_ok_and(|file| file.len() > 0);
-        let depth = if all_history && is_shallow { "--unshallow" } else { "--update-shallow" };
-        let refspecs: String = wanted.iter().map(|oid| format!("{oid}:refs/fetched/{oid}\n")).collect();
-        let options = [
-            "fetch",
-            "--quiet",
-            "--stdin",
-            "--no-tags",
-            "--no-prune",
-            "--no-recurse-submodules",
-            "--no-auto-gc",
-            depth,
-        ];
-        online.call(options).arg(&remote.name).feed(refspecs.as_bytes()).map(drop).map_err(without_logins)
-    }
-
-    /// Speaks version 0 of git's protocol, in which a client gets only what the refs lead to. Gives the bytes sent.
-    pub fn serve(&self, guest: &UnixStream) -> Result<u64, Error> {
-        let call = self.git()?.call(["upload-pack", "--strict", "--timeout=120"]).arg(&self.folder);
-        call.stream(&mut &*guest, |output: &mut (dyn Read + Send)| {
-            let sent = io::copy(output, &mut &*guest as &mut dyn Write);
-            let _ = guest.shutdown(std::net::Shutdown::Both);
-            Ok(sent?)
-        })
-    }
-}
-
-/// Git's message as one line, without the tokens that a URL in it may hold.
-fn without_logins(error: Error) -> Error {
-    let Error::Git { command, message } = error else { return error };
-    let lines = message.lines().filter(|line| !line.starts_with("hint:"));
-    let words = lines.flat_map(str::split_whitespace).map(|word| os_string(&without_credentials(word.as_bytes())));
-    Error::Git { command, message: words.collect::<Vec<_>>().join(" ".as_ref()).to_string_lossy().into() }
 }
 
 #[cfg(test)]
@@ -267,10 +201,10 @@ mod tests {
 
     #[test]
     fn only_remotes_on_a_network_have_a_place() {
-        let of = |url| place(url).map(|(host, port)| format!("{host} {port}")).unwrap_or_default();
+        let of = |url| place(url).map(|(host, port, path)| format!("{host} {port} {path}")).unwrap_or_default();
         assert_eq!(
             ["https://a.test/b:c", "git@a.test:b/c", "ssh://git@[::1]:9/b"].map(of),
-            ["a.test 443", "a.test 22", "[::1] 9"]
+            ["a.test 443 /b:c", "a.test 22 b/c", "[::1] 9 /b"]
         );
         assert_eq!(["/a/b", "../a:b", "file:///a", "a"].map(of), [""; 4]);
     }

@@ -5,13 +5,14 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 
 use crate::git::{Oid, os_string, revisions};
 use crate::settings::Settings;
 use crate::{Error, Workspace};
 
 const MAX_COMMITS: usize = 2000;
+const MAX_LOG_BYTES: u64 = 32 << 20;
 const IDENTITY: [&str; 6] = [
     "GIT_AUTHOR_NAME",
     "GIT_AUTHOR_EMAIL",
@@ -65,13 +66,23 @@ impl Workspace {
         let theirs =
             [user.call(["for-each-ref", "--format=%(objectname)", "refs/remotes"]).oids()?, self.mirrored()?].concat();
         let options = ["log", "--stdin", "--ignore-missing", "--topo-order", "--reverse", "--date=raw", "-z", FORMAT];
-        let log = self.private.call(options).feed(&revisions([tip], self.state.given.iter().chain(&theirs)))?;
+        let (history, mut log) = (revisions([tip], self.state.given.iter().chain(&theirs)), Vec::new());
+        let too_much = || {
+            Error::Unusable(format!(
+                "cannot sign more than {MAX_COMMITS} commits or 32 MiB of messages; resume with --sign=false"
+            ))
+        };
+        self.private.call(options).stream(&mut &history[..], |output| {
+            if output.take(MAX_LOG_BYTES).read_to_end(&mut log)? as u64 == MAX_LOG_BYTES {
+                Err(too_much())
+            } else {
+                Ok(())
+            }
+        })?;
         let fields: Vec<_> = log.split(|&byte| byte == 0).collect();
         let (commits, _) = fields.as_chunks::<10>();
         if commits.len() > MAX_COMMITS {
-            return Err(Error::Unusable(format!(
-                "cannot sign more than {MAX_COMMITS} commits; resume with --sign=false"
-            )));
+            return Err(too_much());
         }
 
         let mut signed = self.signed_so_far()?;

@@ -56,7 +56,7 @@ pub struct Options {
     #[arg(long, help_heading = "Files")]
     share: bool,
     /// Show another folder inside, read-only unless it ends in `:rw`
-    #[arg(long, value_name = "SRC[:DST][:rw]", value_parser = |text: &str| Mount::try_from(text.to_owned()), help_heading = "Files")]
+    #[arg(long, value_name = "SRC[:DST][:rw]", help_heading = "Files")]
     mount: Vec<Mount>,
     /// Keep out paths that were never committed
     #[arg(long, value_name = "GLOB", help_heading = "Files")]

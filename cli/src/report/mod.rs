@@ -9,7 +9,7 @@ use anyhow::Result;
 use serde::Serialize;
 use vmrun_sandbox::account::{Account, Spend};
 use vmrun_sandbox::state::Name;
-use vmrun_sandbox::{Handle, Place, Trouble};
+use vmrun_sandbox::{Handle, Place, Status, Trouble};
 use vmrun_workspace::ChangedFile;
 
 use crate::{advise, net, output, say};
@@ -55,7 +55,8 @@ impl Report {
             None => ("was cut off: it was killed, or the host went down. This is as it was last saved".into(), None),
         };
         // A guest that cannot be saved just now still has a report.
-        let workspace = sandbox.latest().or_else(|_| sandbox.workspace())?;
+        let latest = matches!(sandbox.status(), Status::Running { .. }).then(|| sandbox.latest().ok()).flatten();
+        let workspace = latest.map_or_else(|| sandbox.workspace(), Ok)?;
         let (mut files, mut diff, mut diff_is_cut) = (Vec::new(), Vec::new(), false);
         if !record.workspace.shared {
             files = workspace.changed_files()?;

@@ -7,6 +7,9 @@ use serde::Deserialize;
 
 use super::{Login, Mirrors, Proof, Sources, as_folder, ini, web_url};
 
+/// Where the common servers keep the crates, beside the index.
+const CRATE_FOLDERS: [&str; 3] = ["../crates/", "../v1/crates/", "../api/v1/crates/"];
+
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Config {
@@ -36,11 +39,16 @@ pub fn read(sources: &Sources<'_>, mirrors: &mut Mirrors, logins: &mut Vec<Login
         let token =
             (sources.variable)(&variable).or_else(|| credentials.registries.get(name).unwrap_or(entry).token.clone());
         mirrors.cargo_others.insert(name.clone(), (url.clone(), token.is_some()));
-        logins.extend(token.map(|token| Login {
-            client: "cargo",
-            places: vec![url],
-            except: Vec::new(),
-            proof: Proof::Raw(token),
+        logins.extend(token.map(|token| {
+            Login {
+                client: "cargo",
+                places: [url.clone()]
+                    .into_iter()
+                    .chain(CRATE_FOLDERS.iter().filter_map(|folder| url.join(folder).ok()))
+                    .collect(),
+                except: Vec::new(),
+                proof: Proof::Raw(token),
+            }
         }));
     }
 }

@@ -5,7 +5,7 @@ use std::num::NonZeroU16;
 use std::str::FromStr;
 use std::time::Duration;
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 use vmrun_gateway::stored_as_text;
 
 pub const MIB: u64 = 1 << 20;
@@ -13,8 +13,7 @@ pub const GIB: u64 = 1 << 30;
 const LONGEST: Duration = Duration::from_secs(366 * 86_400);
 
 /// A size such as `512M` or `4G`, in whole mebibytes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd)]
 pub struct Bytes(pub u64);
 
 impl FromStr for Bytes {
@@ -51,8 +50,7 @@ impl fmt::Display for Bytes {
 stored_as_text!(Bytes);
 
 /// A length of time such as `8h` or `1h30m`.
-#[derive(Debug, Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
 pub struct Span(pub Duration);
 
 impl FromStr for Span {
@@ -103,8 +101,7 @@ impl FromStr for Dollars {
 }
 
 /// `[HOSTPORT:]PORT`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(into = "String")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Publish {
     /// With 0, the system chooses.
     pub host: u16,
@@ -130,17 +127,6 @@ impl fmt::Display for Publish {
 }
 
 stored_as_text!(Publish);
-
-impl<'de> Deserialize<'de> for Publish {
-    /// A file may give a lone port as a number.
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let text = match deserializer.is_human_readable() {
-            true => serde_json::Value::deserialize(deserializer)?.to_string().replace('"', ""),
-            false => String::deserialize(deserializer)?,
-        };
-        text.parse().map_err(serde::de::Error::custom)
-    }
-}
 
 #[cfg(test)]
 mod tests {

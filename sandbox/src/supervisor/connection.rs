@@ -61,6 +61,12 @@ impl Connection {
                 return Ok(Report::Detached);
             }
             let name = &self.sandbox.name;
+            if self.sandbox.record().is_ok_and(|record| record.all_saved) {
+                return Err(advise(
+                    format!("{name} ended while this terminal was away"),
+                    format!("`vmrun report {name}` says how"),
+                ));
+            }
             let hint = format!("what it had written to its disk is kept; `vmrun shell --name {name}` opens it");
             Err(advise("the sandbox's supervisor ended unexpectedly", hint))
         })

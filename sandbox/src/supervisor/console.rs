@@ -51,6 +51,10 @@ struct Terminal {
 impl Terminal {
     fn tell(&self, report: &Report) {
         let _turn = lock(&self.turn);
+        self.write(report);
+    }
+
+    fn write(&self, report: &Report) {
         if frame::write(&self.socket, report).is_err() {
             let _ = self.socket.shutdown(Shutdown::Both);
         }
@@ -100,7 +104,7 @@ impl Console {
         state.active_at = Instant::now();
         state.replay.iter_mut().for_each(|replay| replay.add(bytes));
         // Nobody could ever read the log of a sandbox that goes when its command ends.
-        if self.manner.is_main && (self.manner.keep || state.was_detached) {
+        if self.manner.is_main && (self.manner.keep || self.manner.outlives_caller) {
             state.log.add(bytes);
             if stream == Stream::Stdout && (self.manner.headless || !self.streams.interactive()) {
                 let _ = state.last_words.write(bytes);
@@ -119,6 +123,14 @@ impl Console {
     pub fn tell(&self, report: &Report) {
         let terminal = lock(&self.state).terminal.clone();
         terminal.inspect(|terminal| terminal.tell(report));
+    }
+
+    pub fn may_detach(&self) -> bool {
+        self.manner.outlives_caller
+    }
+
+    pub fn is_main(&self) -> bool {
+        self.manner.is_main
     }
 
     pub fn is_attached(&self) -> bool {
@@ -150,14 +162,17 @@ pub fn attach(run: &Arc<Run>, socket: UnixStream, returning: Option<Streams>) ->
     socket.set_write_timeout((interactive || returning.is_some()).then_some(TERMINAL_PATIENCE))?;
     let has_person = returning.unwrap_or(console.streams).interactive();
     let terminal = Arc::new(Terminal { socket, turn: Mutex::default(), has_person });
-    let must_redraw = {
+    // Holding its turn keeps new output behind the replay, without holding up anything else.
+    let turn = lock(&terminal.turn);
+    let replay = {
         let mut state = lock(&console.state);
         state.terminal.replace(terminal.clone()).map(|earlier| earlier.socket.shutdown(Shutdown::Both));
-        terminal.tell(&Report::Started { streams: console.streams, published: run.ports.list() });
-        let replay = state.replay.as_ref().filter(|_| returning.is_some());
-        replay.inspect(|replay| terminal.tell(&Report::Output(Stream::Stdout, replay.bytes())));
-        replay.is_some_and(|replay| !replay.is_whole())
+        state.replay.as_ref().filter(|_| returning.is_some()).map(|replay| (replay.bytes(), replay.is_whole()))
     };
+    let must_redraw = replay.as_ref().is_some_and(|(_, is_whole)| !is_whole);
+    terminal.write(&Report::Started { streams: console.streams, published: run.ports.list() });
+    replay.into_iter().for_each(|(bytes, _)| terminal.write(&Report::Output(Stream::Stdout, bytes)));
+    drop(turn);
     let _ = run.happenings.send(Happening::Attendance);
 
     let (for_input, reading) = (run.clone(), terminal.clone());

@@ -32,7 +32,7 @@ const SOCKET: &str = "control";
 pub enum Order {
     /// Gives a [`Status`].
     Status,
-    /// Gives an [`Account`].
+    /// Gives an [`Account`], if this run is the one that has it.
     Account,
     /// Followed by what a [`super::Connection`] carries.
     Attach(Streams),
@@ -108,7 +108,14 @@ fn answer(connection: UnixStream, run: &OnceLock<Arc<Run>>) -> Result<()> {
     let guest = &run.guest;
     match order {
         Order::Status => unreachable!("it is answered above"),
-        Order::Account => reply::<Account>(&connection, Ok(run.account())),
+        Order::Account => reply::<Option<Account>>(&connection, Ok(run.console.is_main().then(|| run.account()))),
+        Order::Attach(_) if !run.console.may_detach() => {
+            let refusal = advise(
+                "this sandbox's streams belong to the script that started it",
+                "`vmrun exec` opens a shell in it",
+            );
+            reply::<()>(&connection, Err(refusal))
+        }
         Order::Attach(streams) if run.command.streams.interactive() && !streams.interactive() => reply::<()>(
             &connection,
             Err(advise("attaching to this sandbox takes a terminal", "`vmrun logs` shows its output")),

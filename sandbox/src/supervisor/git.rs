@@ -4,17 +4,25 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use vmrun_gateway::policy::Preset;
 use vmrun_gateway::{Event, Host, Outcome, Refusal};
 use vmrun_protocol::Request;
-use vmrun_workspace::{Error, Mirror, Oid, Remote};
+use vmrun_workspace::{Error, Mirror, Oid, Remote, Workspace};
 
 use super::run::Run;
 
 /// Room for the tips of 25,000 refs.
 const MAX_REQUEST_BYTES: u64 = 2 << 20;
 const SILENCE: Duration = Duration::from_secs(120);
+
+const FAILURES: [(&str, &str); 5] = [
+    ("[rejected]", "it is not a fast-forward of the remote's branch"),
+    ("[remote rejected]", "the remote rejected it"),
+    ("Authentication failed", "the remote does not accept the user's login"),
+    ("could not read Username", "the user's git has no stored login for the remote"),
+    ("Permission denied", "the remote does not accept the user's SSH key"),
+];
 
 pub struct Service<'a> {
     pub run: &'a Run,
@@ -43,40 +51,40 @@ impl Service<'_> {
         helper.set_read_timeout(Some(SILENCE)).and_then(|()| helper.set_write_timeout(Some(SILENCE)))?;
         if words == ["upload"] {
             helper.write_all(b"ok\n")?;
-            return self.mirror.serve(helper).map(drop).map_err(io::Error::other);
+            return self.mirror.serve(helper).map_err(io::Error::other);
         }
         let found = self.mirror.remotes.list.iter().find(|remote| words.get(1) == Some(&&*remote.url)).cloned();
-        let Some((remote, host)) = found.and_then(|remote| remote.host.parse::<Host>().ok().map(|host| (remote, host)))
-        else {
-            return helper.write_all(b"that is not one of the project's remotes\n");
-        };
+        let Some(remote) = found else { return helper.write_all(b"that is not one of the project's remotes\n") };
         if words[0] == "lends" {
             return helper.write_all(b"ok\n");
         }
-        let result = self.perform(&remote, &host, words[0], &words[2..]);
-        let outcome = match &result {
-            Ok(_) => Outcome::Reached(format!("the project's remote {}", remote.name)),
-            Err(error) if let Some(refusal) = error.downcast_ref::<Refusal>() => Outcome::Refused(refusal.clone()),
-            Err(error) if let Some(Error::Unusable(reason)) = error.downcast_ref() => {
-                Outcome::Refused(Refusal::new(reason))
-            }
-            Err(error) => Outcome::Failed(Refusal::new(format!("{error:#}"))),
+        let place = self
+            .mirror
+            .place_of(&remote)
+            .ok()
+            .and_then(|(host, port, path)| Some((host.parse::<Host>().ok()?, port, path)));
+        let Some((host, port, path)) = place else { return helper.write_all(b"that remote is not on a network\n") };
+        let result = match self.run.network.policy().denial_of_repository(&host, port, &path) {
+            Some(rule) => Err(Refusal::denied_by(rule).into()),
+            None => self.perform(&remote, words[0], &words[2..]),
+        };
+        let (outcome, lines) = match result {
+            Ok(lines) => (Outcome::Reached(format!("the project's remote {}", remote.name)), lines),
+            Err(error) => (told(&error, &remote), Vec::new()),
+        };
+        let first = match &outcome {
+            Outcome::Refused(why) | Outcome::Failed(why) => why.reason.replace('\n', " "),
+            _ => "ok".into(),
         };
         let target = words.get(2).filter(|_| words[0] == "push").map(|target| format!(" {target}")).unwrap_or_default();
         let request = Some((format!("git-{:.8}", words[0]), format!(" {}{target}", remote.name)));
-        self.run.network.record(&Event { request, ..Event::new(host, remote.port, outcome) });
-        match result {
-            Ok(lines) => helper.write_all(&[&[b"ok".to_vec()], &lines[..], &[Vec::new()]].concat().join(&b'\n')),
-            Err(error) => writeln!(helper, "{}", format!("{error:#}").replace('\n', " ")),
-        }
+        self.run.network.record(&Event { request, ..Event::new(host, port, outcome) });
+        helper.write_all(&[&[first.into_bytes()], &lines[..], &[Vec::new()]].concat().join(&b'\n'))
     }
 
     /// Gives the lines that follow `ok`.
-    fn perform(&mut self, remote: &Remote, host: &Host, action: &str, arguments: &[&str]) -> Result<Vec<Vec<u8>>> {
-        let policy = self.run.network.policy();
-        if let Some(rule) = policy.denial(host, remote.port) {
-            bail!(Refusal::denied_by(rule));
-        } else if policy.preset == Preset::Locked {
+    fn perform(&mut self, remote: &Remote, action: &str, arguments: &[&str]) -> Result<Vec<Vec<u8>>> {
+        if self.run.network.policy().preset == Preset::Locked {
             bail!(Refusal::new("the sandbox's network is shut"));
         }
         let own = format!("refs/heads/{}", self.run.branch()?);
@@ -96,18 +104,32 @@ impl Service<'_> {
                 )?;
             }
             ("push", [target, commit, forced]) => {
-                let is_push_remote = self.mirror.remotes.list.first().is_some_and(|first| first.name == remote.name);
-                check_push(self.may_push, is_push_remote, &own, [target, commit, forced])?;
-                let (commit, branch) = (oid(commit)?, self.run.branch()?);
-                self.run.with_workspace(|workspace| {
-                    workspace.save(&self.run.guest).context("cannot save the project first")?;
-                    Ok(workspace.push_saved(remote, &commit, &branch)?)
+                check_push(self.may_push, remote.takes_pushes, &own, [target, commit, forced])?;
+                // The push works on a copy, so that a remote that stalls holds up no save.
+                let saved = self.run.with_workspace(|workspace| {
+                    workspace
+                        .save(&self.run.guest)
+                        .map_err(|_| Refusal::new("the project cannot be saved just now"))?;
+                    Ok(Workspace::open(workspace.state.clone(), workspace.folder())?)
                 })?;
+                saved.push_saved(remote, &oid(commit)?, &self.run.branch()?)?;
             }
             _ => bail!(Refusal::new("the request makes no sense")),
         }
         Ok(Vec::new())
     }
+}
+
+/// What git prints may quote a credential helper's command or a URL with a token, so it is only ever classified.
+fn told(error: &anyhow::Error, remote: &Remote) -> Outcome {
+    let cause = match (error.downcast_ref::<Refusal>(), error.downcast_ref()) {
+        (Some(refusal), _) => return Outcome::Refused(refusal.clone()),
+        (_, Some(Error::Unusable(reason))) => return Outcome::Refused(Refusal::new(reason)),
+        (_, Some(Error::Git { message, .. })) => FAILURES.iter().find(|(sign, _)| message.contains(sign)),
+        _ => None,
+    };
+    let advice = format!("the host's git failed; on the host, `git ls-remote {}` shows why", remote.name);
+    Outcome::Failed(Refusal::new(cause.map_or(advice, |(_, cause)| (*cause).into())))
 }
 
 fn check_push(

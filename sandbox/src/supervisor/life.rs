@@ -9,14 +9,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use vmrun_gateway::Outcome;
 use vmrun_gateway::model::Notice;
-use vmrun_protocol::process::{Command, Exit};
+use vmrun_protocol::process::Command;
 use vmrun_protocol::{CLOCK_INTERVAL, Request, disk, frame};
 use vmrun_vmm::{Access, Disk};
 use vmrun_workspace::Workspace;
 
 use super::console::{self, Console};
+use super::finish::finish;
 use super::run::{Closed, Happening, Progress, Run};
-use super::watch::Watch;
+use super::watch::{self, Watch};
 use super::{Launch, Manner, Report, Summary, control, git, ports};
 use crate::account::{Account, Ending, Spend};
 use crate::desktop::Notifier;
@@ -24,7 +25,6 @@ use crate::log::{self, Log};
 use crate::machine::{Boot, Machine};
 use crate::network::{Heard, Network};
 use crate::settings::Settings;
-use crate::shares::Shared;
 use crate::state::Sandbox;
 use crate::{Advice, guest_files, lock, since_epoch};
 
@@ -76,6 +76,8 @@ pub fn live(sandbox: Sandbox, mut launch: Launch, terminal: UnixStream) -> Resul
         Err(error) => (Ending::Failed, Err(error)),
     };
 
+    drop(watch);
+
     // A terminal that is slow to read must not keep the work from coming back.
     let for_telling = run.clone();
     let telling = thread::spawn(move || for_telling.console.tell(&Report::Ended));
@@ -84,6 +86,8 @@ pub fn live(sandbox: Sandbox, mut launch: Launch, terminal: UnixStream) -> Resul
     (summary.agent, summary.synced) = (agent, synced.map(|result| result.map_err(|error| Advice::of(&error))));
     // The lock goes before the terminal hears, so that the next command finds the sandbox stopped.
     run.sandbox.release();
+    // What is left is waiting for the terminal to read, which a signal may cut short.
+    signal_hook::flag::register_conditional_default(libc::SIGTERM, Arc::new(true.into()))?;
     let is_news = matches!(ending, Ending::Timeout | Ending::Budget)
         || run.console.was_detached() && !run.console.is_attached() && ending != Ending::Stopped;
     let sending = is_news.then(|| notifier.tell(ending.event(), news(&summary)));
@@ -188,8 +192,14 @@ fn begin(
     // This is how `vmrun stop` asks, and how the host does when it shuts down.
     let mut signals = signal_hook::iterator::Signals::new([libc::SIGTERM])?;
     spawn(Box::new(move |run| {
-        signals.forever().for_each(|_| drop(run.happenings.send(Happening::End(Ending::Stopped))))
+        for _ in signals.forever() {
+            // The watch is over if the command has ended, but the guest may still be dragging its last save out.
+            watch::kill_after(run, watch::MACHINE_GRACE);
+            let _ = run.happenings.send(Happening::End(Ending::Stopped));
+        }
     }))?;
+    let now = Instant::now();
+    lock(&run.progress).heard_at = now;
     if let Some(mirror) = mirror {
         let (first, may_push) = (run.guest.send(&Request::AcceptGit)?, settings.allow_push == Some(true));
         spawn(Box::new(move |run| git::Service { run, mirror, may_push }.serve(first)))?;
@@ -229,55 +239,6 @@ fn tell_time(run: &Run) -> std::io::Result<()> {
         lock(&run.progress).heard_at = Instant::now();
         thread::sleep(CLOCK_INTERVAL / 5);
     }
-}
-
-/// Brings the work back, stops the machine and the gateway, and keeps or removes the sandbox.
-fn finish(run: &Run, machine: Machine, manner: Manner, ending: Ending, exit: Result<Exit>) -> Result<Summary> {
-    let mut workspace = lock(&run.workspace).take().ok_or(Closed)?;
-    let mut record = lock(&run.record).take().ok_or(Closed)?;
-    // Whatever becomes of the last save, the one before it still comes back.
-    let last_save = exit.is_ok().then(|| -> Result<bool> {
-        machine.ask(&Request::EndProcesses)?;
-        Ok(workspace.save(&*machine)?)
-    });
-    let mut stuck = match last_save {
-        Some(Ok(true)) => None,
-        Some(Ok(false)) => Some("the project was deleted or moved inside the sandbox; yours is untouched".into()),
-        Some(Err(error)) => Some(format!("{error:#}")),
-        None => Some("the machine stopped before its latest work was saved".into()),
-    };
-    let returned = workspace.give_back(&record.branch).unwrap_or_else(|error| {
-        stuck = Some(error.to_string());
-        Default::default()
-    });
-    run.network.stop();
-    let shadowed: Vec<_> = record.shares.iter().flat_map(Shared::guests_secret_files).collect();
-    let account = Account { returned, stuck, shadowed, ..run.account() };
-    record.workspace = workspace.state;
-    record.dollars += account.spend.total.dollars;
-    record.all_saved = account.stuck.is_none();
-    record.unreturned = account.stuck.is_some() || !account.returned.is_complete() || !account.shadowed.is_empty();
-    let kept = manner.keep || run.console.was_detached() || record.unreturned || !account.returned.abandoned.is_empty();
-
-    let stopped = if kept {
-        let flushed = if exit.is_ok() { machine.power_off() } else { Ok(()) };
-        // A guest that could not be saved has been reported already.
-        run.sandbox.write(&record).and(if account.stuck.is_none() { flushed } else { Ok(()) })
-    } else {
-        drop(machine);
-        run.sandbox.remove()
-    };
-    let summary = Summary::new(&run.sandbox.name, exit.and_then(|exit| stopped.map(|()| exit)));
-    let account = Account {
-        ending: Some((ending, since_epoch().as_secs())),
-        status: summary.exit.as_ref().ok().map(Exit::status),
-        error: summary.exit.as_ref().err().map(|advice| advice.message.clone()),
-        ..account
-    };
-    if kept && manner.is_main {
-        run.write_account(&account);
-    }
-    Ok(Summary { account, kept, ..summary })
 }
 
 /// It holds no text of the guest's.

@@ -1,12 +1,13 @@
 //! The process that owns a running sandbox. It outlives the terminal.
 //!
-//! `life` boots the machine and the gateway, and in the end brings the work back. Between the two, `watch` waits for
+//! `life` boots the machine and the gateway, and `finish` brings the work back. Between the two, `watch` waits for
 //! whatever ends the run, while other threads share the `run`: the `console` passes the command's streams, `control`
 //! takes orders from other commands, and `ports` and `git` serve what the guest was given.
 
 mod connection;
 mod console;
 pub(crate) mod control;
+mod finish;
 mod git;
 mod life;
 mod ports;

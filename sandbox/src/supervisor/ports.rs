@@ -37,20 +37,27 @@ pub fn bind(Publish { host, guest }: Publish) -> Result<Bound> {
 }
 
 #[derive(Default)]
-pub struct Ports(Mutex<Vec<Publish>>);
+pub struct Ports(Mutex<Vec<Bound>>);
 
 impl Ports {
     pub fn list(&self) -> Vec<Publish> {
-        lock(&self.0).clone()
+        lock(&self.0).iter().map(|bound| bound.ports).collect()
     }
 
-    pub fn serve(&self, Bound { ports, listeners }: Bound, guest: &Link) -> Result<()> {
-        for listener in listeners {
-            let guest = Arc::new(guest.clone());
-            thread::Builder::new().spawn(move || accept(&listener, &guest, ports.guest.get()))?;
+    pub fn serve(&self, bound: Bound, guest: &Link) -> Result<()> {
+        for listener in &bound.listeners {
+            let (listener, guest, port) = (listener.try_clone()?, Arc::new(guest.clone()), bound.ports.guest.get());
+            thread::Builder::new().spawn(move || accept(&listener, &guest, port))?;
         }
-        lock(&self.0).push(ports);
+        lock(&self.0).push(bound);
         Ok(())
+    }
+
+    /// Frees the host's ports for the next start.
+    pub fn close(&self) {
+        for listener in lock(&self.0).drain(..).flat_map(|bound| bound.listeners) {
+            let _ = rustix::net::shutdown(listener, rustix::net::Shutdown::Both);
+        }
     }
 }
 
@@ -62,6 +69,7 @@ fn accept(listener: &TcpListener, guest: &Arc<Link>, port: u16) {
                 let guest = guest.clone();
                 let _ = thread::Builder::new().spawn(move || carry(&client, &guest, port));
             }
+            Some(Err(closed)) if closed.kind() == io::ErrorKind::InvalidInput => return,
             _ => thread::sleep(Duration::from_millis(50)),
         }
     }

@@ -9,7 +9,6 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use anyhow::Result;
 use vmrun_gateway::policy::Policy;
 use vmrun_gateway::{Event, Outcome, Refusal, Remedy};
-use vmrun_protocol::Request;
 use vmrun_protocol::process::{Command, Exit, Input};
 
 use super::Manner;
@@ -25,7 +24,7 @@ const ACCOUNT_INTERVAL: Duration = Duration::from_secs(30);
 /// How long a command has to end by itself once it has been told to.
 const COMMAND_GRACE: Duration = Duration::from_secs(5);
 /// How long the guest has for all of its ending, its last save included, before its machine is killed.
-const MACHINE_GRACE: Duration = Duration::from_secs(60);
+pub const MACHINE_GRACE: Duration = Duration::from_secs(60);
 /// Providers' clocks and ours differ a little.
 const AFTER_RESET_SECONDS: u64 = 5;
 
@@ -72,7 +71,7 @@ impl<'a> Watch<'a> {
     pub fn until_end(&mut self) -> (Ending, Result<Exit>) {
         let limit = self.settings.timeout.filter(|_| !self.manner.is_errand).map(|span| span.0);
         // This holds even if the command ends in time and the guest then drags its last save out.
-        limit.inspect(|&limit| self.kill_after(limit + MACHINE_GRACE));
+        limit.inspect(|&limit| kill_after(self.run, limit + MACHINE_GRACE));
         let started = Instant::now();
         loop {
             self.look_around();
@@ -105,7 +104,7 @@ impl<'a> Watch<'a> {
 
     fn look_around(&mut self) {
         let run = self.run;
-        let active_at = lock(&run.progress).active_at.max(run.console.active_at());
+        let active_at = run.console.active_at().max(lock(&run.progress).active_at);
         let is_unattended = self.manner.outlives_caller && (self.manner.headless || !run.console.has_person());
         let is_stalled =
             is_unattended && self.resumes_at.is_none() && active_at.elapsed() >= self.settings.stall_time();
@@ -182,7 +181,7 @@ impl<'a> Watch<'a> {
     /// Nothing here waits on the guest for long, or needs its help.
     fn end(&self, ending: Ending) -> (Ending, Result<Exit>) {
         let run = self.run.clone();
-        self.kill_after(if run.guest.is_suspended() { Duration::ZERO } else { MACHINE_GRACE });
+        kill_after(&run, if run.guest.is_suspended() { Duration::ZERO } else { MACHINE_GRACE });
         if let Ending::Timeout | Ending::Budget = ending {
             let _ = run.network.change(|policy| *policy = Policy::default());
         }
@@ -200,15 +199,14 @@ impl<'a> Watch<'a> {
                 }
             }
         }
-        let _ = self.run.guest.ask(&Request::EndProcesses);
         (ending, Ok(Exit::Signal(signal.to_le_bytes()[0])))
     }
+}
 
-    fn kill_after(&self, time: Duration) {
-        let guest = self.run.guest.clone();
-        thread::spawn(move || {
-            thread::sleep(time);
-            guest.kill();
-        });
-    }
+pub fn kill_after(run: &Run, time: Duration) {
+    let guest = run.guest.clone();
+    thread::spawn(move || {
+        thread::sleep(time);
+        guest.kill();
+    });
 }

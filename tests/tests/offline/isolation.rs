@@ -39,11 +39,11 @@ fn root_reads_no_host_file_and_reaches_only_what_is_allowed() {
         "4",
         "canary-of-the-project",
         "answered",
-        "vmrun refused a request to refused.test: this host is not allowed. The user can allow it, outside the sandbox, with: vmrun net allow refused.test",
+        "vmrun refused a request to refused.test: this host is not allowed. The user can allow it, outside the sandbox, with: vmrun net allow 'POST refused.test'",
         "curl gave 7",
     ];
     assert_eq!(ran.ok(), expected.join("\n"));
-    ran.says(0, "refused refused.test: this host is not allowed; to allow it, add --allow refused.test");
+    ran.says(0, "refused refused.test: this host is not allowed; to allow it, add --allow 'POST refused.test'");
     ran.says(0, "left out because their names suggest secrets (--include adds one): .env");
     assert_eq!((allowed.connections(), refused.connections()), (1, 0));
     assert!(host_service.accept().is_err());

@@ -23,7 +23,7 @@ fn a_killed_machine_is_kept_and_gives_its_work_back_when_resumed() {
     let script = "echo synced > notes.txt; echo kept > ~/file; sync; echo ready; sleep 1000";
     let mut vmrun = user.spawn(&["run", "--name", "crash", "-e", "FLAG=saved", "--", "sh", "-c", script]);
     assert_eq!(vmrun.line(), "ready");
-    assert!(user.vmrun(&["ls"]).ok().contains("crash  running"));
+    eventually("it to be listed", || user.vmrun(&["ls"]).ok().contains("crash  running").then_some(()));
     user.vmrun(&["run", "--name", "crash", "--", "true"]).says(125, "the sandbox crash is running");
 
     let started = processes::descendants(vmrun.child.id());

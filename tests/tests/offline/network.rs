@@ -139,7 +139,7 @@ fn with_a_person_there_a_request_waits_for_a_button_or_a_command() {
     let mut terminal = Terminal::open(&user, 24, 200, &["run", "--name", "ask", "--", "sh", "-c", script]);
     terminal.wait_for("by-button");
     let question = eventually("the second question", || desktop.notifications().get(1).cloned());
-    assert_eq!(question, "vmrun: ask wants command.test; to allow it: vmrun net allow ask command.test");
+    assert_eq!(question, "vmrun: ask wants POST command.test; to allow it: vmrun net allow ask 'POST command.test'");
     assert_eq!(mocks[1].connections(), 0);
     user.vmrun(&["net", "allow", "command.test"]).ok();
     terminal.wait_for("by-command");

@@ -44,7 +44,7 @@ fn a_sandbox_fetches_private_remotes_and_pushes_only_its_own_branch_signed() {
         "vmrun: a sandbox never pushes by force)",
         "vmrun: that is not the remote that the project p",
         "new branch\nnew branch",
-        "vmrun: `git push` failed: To https://localhost:",
+        "vmrun: it is not a fast-forward",
         "vmrun: it holds \"draft.txt\", which the user had",
     ];
     let said = user.exec("git", &script).ok();
