@@ -29,6 +29,10 @@ pub fn note(text: &str) {
     print(LABEL, "vmrun:", &inert(text));
 }
 
+pub fn end_line() {
+    let _ = writeln!(std::io::stderr());
+}
+
 /// A line that belongs to the note before it.
 pub fn detail(text: &str) {
     print(Style::new(), " ", &inert(text));

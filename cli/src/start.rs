@@ -75,6 +75,8 @@ fn follow(connection: Connection, part: Part, program: &OsStr, progress: Bars) -
     Ok(match ended {
         Some(summary) => summary::show(&summary, program),
         None => {
+            // The cursor is wherever the guest left it.
+            say::end_line();
             say::note(&format!("detached; {name} runs on. `vmrun attach {name}` returns to it"));
             0
         }

@@ -65,7 +65,7 @@ impl Workspace {
         let settings = Settings::of_user(self)?;
         let theirs =
             [user.call(["for-each-ref", "--format=%(objectname)", "refs/remotes"]).oids()?, self.mirrored()?].concat();
-        let options = ["log", "--stdin", "--ignore-missing", "--topo-order", "--reverse", "--date=raw", "-z", FORMAT];
+        let options = ["log", "--ignore-missing", "--stdin", "--topo-order", "--reverse", "--date=raw", "-z", FORMAT];
         let (history, mut log) = (revisions([tip], self.state.given.iter().chain(&theirs)), Vec::new());
         let too_much = || {
             Error::Unusable(format!(
