@@ -1,4 +1,7 @@
-//! Huge inputs and a public file-system exerciser. `scripts/test --long` runs these.
+//! Huge inputs, a public file-system exerciser, and most of the agents. `scripts/test --long` runs these.
+
+#[path = "long/agents.rs"]
+mod agents;
 
 use std::path::Path;
 
