@@ -38,10 +38,7 @@ fn main() -> ExitCode {
             say::error(&Advice::of(&error));
             OWN_FAILURE
         }),
-        Err(usage) => {
-            let _ = usage.print();
-            if usage.use_stderr() { OWN_FAILURE } else { 0 }
-        }
+        Err(usage) => show_usage(&usage),
     };
     status.into()
 }
@@ -50,6 +47,16 @@ fn run(command: Command) -> Result<u8> {
     let find = |sandbox: Sandbox| Handle::find(sandbox.name);
     match command {
         Command::Claude(start) => agent("claude", start),
+        Command::Codex(start) => agent("codex", start),
+        Command::Copilot(start) => agent("copilot", start),
+        Command::Droid(start) => agent("droid", start),
+        Command::Gemini(start) => agent("gemini", start),
+        Command::Kiro(start) => agent("kiro", start),
+        Command::Opencode(start) => agent("opencode", start),
+        Command::Own(words) => match AgentStart::try_parse_from(&words) {
+            Ok(start) => agent(&words[0].to_string_lossy(), start),
+            Err(usage) => Ok(show_usage(&usage)),
+        },
         Command::Shell(options) => start::run(&options.wish(Task::Shell)),
         Command::Run { options, command } => start::run(&options.wish(Task::Run(command))),
         Command::Ls(json) => manage::list(json.json),
@@ -78,6 +85,11 @@ fn run(command: Command) -> Result<u8> {
         Command::Config { name, json } => settings::show(name, json.json),
         Command::Doctor(json) => doctor::run(json.json),
     }
+}
+
+fn show_usage(usage: &clap::Error) -> u8 {
+    let _ = usage.print();
+    if usage.use_stderr() { OWN_FAILURE } else { 0 }
 }
 
 fn agent(name: &str, AgentStart { prompt, options, arguments }: AgentStart) -> Result<u8> {

@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{chown, chroot};
+use std::os::unix::fs::{OpenOptionsExt, chown, chroot};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -93,6 +93,7 @@ fn write(file: &vmrun_protocol::File) -> std::io::Result<()> {
     }
     // Removing first spares the overlay a copy of the old contents, and never writes through a link.
     let _ = fs::remove_file(path);
-    File::create_new(path)?.write_all(&file.contents)?;
+    let mode = if file.executable { 0o777 } else { 0o666 };
+    File::options().write(true).create_new(true).mode(mode).open(path)?.write_all(&file.contents)?;
     chown(path, owner, owner)
 }

@@ -126,12 +126,13 @@ pub struct File {
     pub owner: User,
     /// Whether a version from an earlier start is overwritten.
     pub replace: bool,
+    pub executable: bool,
 }
 
 impl File {
     /// A file that is written anew at every start.
     pub fn new(path: impl Into<OsString>, contents: impl Into<Vec<u8>>, owner: User) -> Self {
-        Self { path: path.into(), contents: contents.into(), owner, replace: true }
+        Self { path: path.into(), contents: contents.into(), owner, replace: true, executable: false }
     }
 }
 

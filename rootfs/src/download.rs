@@ -47,6 +47,10 @@ impl Downloader {
         })
     }
 
+    pub(crate) fn size(&self, url: &Url) -> Result<u64, Error> {
+        retry(url, || Ok(self.request(url, 0)?.content_length().ok_or("the server does not say how large it is")?))
+    }
+
     /// Downloads into `folder`, going on from whatever an earlier try left there.
     pub(crate) fn file(&self, wanted: &Wanted, folder: &Path, progress: &dyn Progress) -> Result<PathBuf, Error> {
         fs::create_dir_all(folder).at(folder)?;

@@ -45,14 +45,13 @@ pub const BASE_PACKAGES: [&str; 26] = [
 
 const LAYER_TOOLS: &str = include_str!("../recipes/layer.sh");
 const BASE: &str = include_str!("../recipes/base.sh");
-const AGENT: &str = include_str!("../recipes/agent.sh");
 const BLANK_DISK: &str = include_str!("../recipes/blank-disk.sh");
 const PROBE: &str = include_str!("../recipes/probe.sh");
 
 /// Changes whenever a recipe does, so that what was built from the old one is not used.
 pub fn version() -> Digest {
     let packages = [&BUILDER_PACKAGES[..], &BASE_PACKAGES].concat().join(" ");
-    Digest::of_parts(&[crate::debian::RELEASE, &packages, LAYER_TOOLS, BASE, AGENT, BLANK_DISK].map(str::as_bytes))
+    Digest::of_parts(&[crate::debian::RELEASE, &packages, LAYER_TOOLS, BASE, BLANK_DISK].map(str::as_bytes))
 }
 
 /// A script that may call the functions of `recipes/layer.sh`.
@@ -63,11 +62,6 @@ pub fn layer(script: &str, arguments: impl IntoIterator<Item = OsString>) -> Com
 /// Runs in the builder's initramfs, reads [`write_packages`], and prints a line for each step of `dpkg`.
 pub fn base(essential_count: usize, apt_sources: &str) -> Command {
     layer(BASE, [essential_count.to_string().into(), apt_sources.into()])
-}
-
-/// Reads an npm package as a tar archive, and puts its `program` on the path.
-pub fn agent(name: &str, program: &str) -> Command {
-    layer(AGENT, [name.into(), program.into()])
 }
 
 pub fn blank_disk() -> Command {

@@ -21,12 +21,6 @@ pub fn gateway(folders: &Folders, settings: &Settings, models: Vec<Model>) -> Re
         let message = format!("{tunnel} cannot be tunnelled, because a credential is lent for it");
         return Err(advise(message, "leave out --tunnel; the gateway must see a request to add a credential"));
     }
-    if settings.budget.is_some() && !policy.models.iter().all(Model::is_metered) {
-        return Err(advise(
-            "this agent's provider does not say what a request costs, so no budget can be kept",
-            "use --timeout in place of --budget",
-        ));
-    }
     Ok(Config {
         policy,
         connect_to: settings.connect_to.clone(),
@@ -87,10 +81,9 @@ pub fn remotes(workspace: &Workspace, settings: &Settings) -> Result<Remotes> {
     Ok(remotes)
 }
 
-/// A line that names each credential. `model` is the variable that holds the model's.
-pub fn describe(policy: &Policy, model: Option<&str>, remotes: &Remotes, may_push: bool) -> Option<String> {
+/// A line that names each credential. `models` names the agent's.
+pub fn describe(policy: &Policy, models: &[String], remotes: &Remotes, may_push: bool) -> Option<String> {
     let host = |routes: &[Rule]| routes.iter().find_map(Rule::exact_host).map(ToString::to_string).unwrap_or_default();
-    let model = model.zip(policy.models.first()).map(|(name, model)| format!("{name} for {}", host(&model.routes)));
     let loans = policy.loans.iter().map(|loan| {
         format!("{} for {}{}", loan.name, if loan.downloads_only { "downloads from " } else { "" }, host(&loan.routes))
     });
@@ -98,6 +91,6 @@ pub fn describe(policy: &Policy, model: Option<&str>, remotes: &Remotes, may_pus
     let pushed_to = remotes.list.iter().find(|remote| may_push && remote.takes_pushes);
     let push = pushed_to.map(|remote| format!(" and pushing one branch to {}", remote.name)).unwrap_or_default();
     let git = (!names.is_empty()).then(|| format!("git's login for fetching {}{push}", names.join(", ")));
-    let all: Vec<_> = model.into_iter().chain(loans).chain(git).collect();
+    let all: Vec<_> = models.iter().cloned().chain(loans).chain(git).collect();
     (!all.is_empty()).then(|| format!("lent, and kept outside: {}", all.join("; ")))
 }

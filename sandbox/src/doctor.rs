@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 use vmrun_protocol::frame;
 
-use crate::agent::Agent;
+use crate::agent::{Agent, SignIn};
 use crate::confine::{self, Profile};
 use crate::image::Base;
 use crate::role::{Owned, Role};
@@ -74,11 +74,17 @@ pub fn run() -> Result<Vec<Check>> {
         Check::new("image", Verdict::Failed, image),
         Check::new("disk space", if is_built { Verdict::Warning } else { Verdict::Failed }, space(&folders.cache)),
     ];
-    for agent in Agent::all()? {
+    let secrets = crate::secrets::Secrets::of(&folders);
+    let look_up = |name: &str| secrets.find(name).ok().flatten();
+    // Few people use every agent.
+    for agent in
+        Agent::all(&folders)?.iter().filter(|agent| agent.name == "claude" || !agent.lacks_credential(&look_up))
+    {
+        let access = agent.access(SignIn::Variable, &folders, &look_up);
         checks.push(Check::new(
             &agent.name,
             Verdict::Warning,
-            agent.credential().map(|lent| format!("uses {}", lent.variable)),
+            access.map(|access| [access.lent, access.notes].concat().join("; ")),
         ));
     }
     Ok(checks)

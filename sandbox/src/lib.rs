@@ -5,7 +5,7 @@
 
 pub mod access;
 pub mod account;
-mod agent;
+pub mod agent;
 pub mod checkpoint;
 pub mod choices;
 mod confine;
@@ -39,6 +39,7 @@ pub use vmrun_rootfs::{Progress, Size};
 pub use crate::engine::Engine;
 pub use crate::folders::Folders;
 pub use crate::handle::{Handle, Probe, Status, current_project};
+pub use crate::image::{AgentUpdate, update_agents};
 pub use crate::network::{Logged, Place, Trouble};
 pub use crate::prepare::{Prepared, Task, Which, Wish, prepare};
 

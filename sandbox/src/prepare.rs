@@ -12,7 +12,7 @@ use vmrun_protocol::{File, User, disk};
 use vmrun_rootfs::Progress;
 use vmrun_workspace::{Project, Seed, Selection, Snapshot, Workspace};
 
-use crate::agent::Agent;
+use crate::agent::{Access, Agent, Setting};
 use crate::image::{Images, copy_sparse};
 use crate::settings::{Layers, Settings};
 use crate::shares::Shared;
@@ -112,7 +112,7 @@ impl Prepared {
 pub fn prepare(wish: &Wish, progress: &dyn Progress) -> Result<Prepared> {
     let folders = Folders::of_user()?;
     let (agent, kind) = match &wish.task {
-        Task::Agent { name, .. } => (Some(Agent::named(name)?), &**name),
+        Task::Agent { name, .. } => (Some(Agent::named(name, &folders)?), &**name),
         Task::Shell => (None, "shell"),
         _ => (None, "run"),
     };
@@ -157,13 +157,16 @@ struct Start<'a> {
 impl Start<'_> {
     fn launch(&self, existing: Option<Record>) -> Result<Launch> {
         // All that can be wrong with the request is found before any download.
-        let lent = self.agent.as_ref().map(Agent::credential).transpose()?;
         let here = std::env::current_dir().context("cannot tell which folder this is")?;
         let project =
             existing.as_ref().map_or_else(|| Project::find(&here), |record| Ok(record.workspace.project.clone()))?;
         let (flags, settings) = self.settings(existing.as_ref(), &project)?;
-        let mut gateway =
-            access::gateway(&self.folders, &settings, lent.iter().map(|lent| lent.model.clone()).collect())?;
+        let lent = self.access(&settings)?;
+        let mut gateway = access::gateway(&self.folders, &settings, lent.models)?;
+        gateway.policy.allow.extend(lent.allow);
+        gateway.policy.deny.extend(self.agent.iter().flat_map(|agent| agent.unwanted.clone()));
+        gateway.connect_to.extend(lent.connect_to);
+        let resume = existing.is_some();
         let shares = if existing.is_none() { self.shares(&settings, &project)? } else { Vec::new() };
         let engine = Engine::choose(settings.engine)?;
         if engine == Engine::Emulated && settings.engine.is_none() {
@@ -186,26 +189,25 @@ impl Start<'_> {
             gateway.policy.registries.extend(images.learned_registries()?);
         }
         let remotes = access::remotes(&workspace, &settings)?;
-        let model_variable = lent.as_ref().map(|lent| &*lent.variable);
-        let described = access::describe(&gateway.policy, model_variable, &remotes, settings.allow_push == Some(true));
-        described.iter().for_each(|line| self.progress.note(line));
+        let described = access::describe(&gateway.policy, &lent.lent, &remotes, settings.allow_push == Some(true));
+        described.iter().chain(&lent.notes).for_each(|line| self.progress.note(line));
 
         let mut environment: BTreeMap<_, _> =
             guest_files::network_variables().chain(guest_files::terminal_variables()).collect();
         environment.extend(self.agent.iter().flat_map(|agent| agent.environment.clone()));
         environment.extend(settings.env.clone());
         environment.extend(settings.secret.iter().map(|secret| (secret.variable.clone(), loans::PLACEHOLDER.into())));
-        environment.extend(lent.iter().map(|lent| (lent.variable.clone(), lent.placeholder.clone())));
-        files.extend(self.agent.iter().flat_map(|agent| agent.first_run_files(project.root())));
+        environment.extend(lent.environment);
+        files.extend(lent.files);
         let folder = if here.starts_with(project.root()) { &here } else { project.root() };
-        let command = self.command(folder, environment);
+        let command = self.command(folder, environment, resume);
         gateway.policy.asking = !self.wish.detached && command.streams.interactive() && settings.ask != Some(false);
         Ok(Launch {
             folders: self.folders.clone(),
             name: self.sandbox.name.clone(),
             hardware: images.hardware.clone(),
             mirrors: images.mirrors.clone(),
-            manner: self.manner(&record),
+            manner: Manner { subscription: lent.subscription, ..self.manner(&record) },
             after_limit: None,
             settings: settings.clone(),
             gateway,
@@ -215,6 +217,18 @@ impl Start<'_> {
             seed,
             files,
         })
+    }
+
+    fn access(&self, settings: &Settings) -> Result<Access> {
+        let Some(agent) = &self.agent else { return Ok(Access::default()) };
+        let secrets = crate::secrets::Secrets::of(&self.folders);
+        let failure = std::cell::Cell::new(Ok(()));
+        let look_up = |name: &str| secrets.find(name).map_err(|error| failure.set(Err(error))).ok().flatten();
+        let access = agent.access(settings.sign_in(), &self.folders, &look_up);
+        // A locked keyring is not a missing key.
+        let access = failure.into_inner().and(access)?;
+        settings.budget.iter().try_for_each(|_| access.check_budget())?;
+        Ok(access)
     }
 
     /// The flags to store with the sandbox, and all the settings that are in effect.
@@ -340,11 +354,17 @@ impl Start<'_> {
         record.apt = base.apt;
         record.branch = self.wish.branch.clone().unwrap_or(record.branch);
         record.is_named = matches!(self.wish.which, Which::Named(_));
-        let briefing = self.agent.iter().map(|agent| {
-            File::new(&agent.briefing, guest_files::briefing(record.workspace.shared, &secrets), User::Root)
-        });
-        let files = briefing.collect();
-        Ok((record, seed, files))
+        let Some(agent) = &self.agent else { return Ok((record, seed, Vec::new())) };
+        let briefing = &guest_files::briefing(record.workspace.shared, &secrets);
+        let setting = Setting {
+            project: record.workspace.project.root(),
+            briefing,
+            personal: true,
+            hides_files: !settings.hide.is_empty(),
+        };
+        let home = agent.home(&setting, &self.folders, &|name| std::env::var(name).ok())?;
+        home.note.iter().for_each(|note| self.progress.note(note));
+        Ok((record, seed, home.files))
     }
 
     /// Gives the paths that it named.
@@ -360,9 +380,11 @@ impl Start<'_> {
         named
     }
 
-    fn command(&self, folder: &Path, environment: BTreeMap<String, String>) -> Command {
+    fn command(&self, folder: &Path, environment: BTreeMap<String, String>, resume: bool) -> Command {
         let arguments = match (&self.wish.task, &self.agent) {
-            (Task::Agent { prompt, arguments, .. }, Some(agent)) => agent.command_line(prompt.as_ref(), arguments),
+            (Task::Agent { prompt, arguments, .. }, Some(agent)) => {
+                agent.command_line(prompt.as_ref(), arguments, resume)
+            }
             (Task::Run(arguments) | Task::Errand(arguments), _) => arguments.clone(),
             (Task::Sync, _) => vec!["true".into()],
             _ => vec!["bash".into()],

@@ -89,7 +89,8 @@ impl User {
 
     /// The arguments for `vmrun`, with this user's options where they apply.
     pub fn arguments(&self, arguments: &[&str]) -> Vec<String> {
-        let starts_sandbox = matches!(arguments[0], "claude" | "shell" | "run");
+        let starts_sandbox =
+            matches!(arguments[0], "claude" | "codex" | "copilot" | "droid" | "gemini" | "opencode" | "shell" | "run");
         let options = self.options.iter().filter(|_| starts_sandbox).map(String::as_str);
         [arguments[0]].into_iter().chain(options).chain(arguments[1..].iter().copied()).map(Into::into).collect()
     }

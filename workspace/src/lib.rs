@@ -36,6 +36,7 @@ pub use crate::branch::{Changes, Returned};
 use crate::git::Git;
 pub use crate::git::{LOGIN_VARIABLES, Oid};
 pub use crate::mirror::Mirror;
+pub use crate::names::is_secret;
 pub use crate::project::Project;
 pub use crate::quarantine::Limits;
 pub use crate::remotes::{Remote, Remotes};

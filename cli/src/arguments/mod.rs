@@ -34,7 +34,7 @@ pub struct Json {
     pub json: bool,
 }
 
-#[derive(Args)]
+#[derive(Parser)]
 pub struct AgentStart {
     /// Work on this without a screen, print the answer, and exit
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -51,6 +51,27 @@ pub enum Command {
     /// Run Claude Code in a sandbox, with no permission prompts
     #[command(after_help = "Example:\n  vmrun claude -d -p 'fix the flaky tests' --timeout 8h --budget 20")]
     Claude(AgentStart),
+    /// Run Codex
+    #[command(after_help = "Example:\n  vmrun codex")]
+    Codex(AgentStart),
+    /// Run Copilot CLI
+    #[command(after_help = "Example:\n  vmrun copilot")]
+    Copilot(AgentStart),
+    /// Run Droid
+    #[command(after_help = "Example:\n  vmrun droid")]
+    Droid(AgentStart),
+    /// Run Gemini CLI
+    #[command(after_help = "Example:\n  vmrun gemini")]
+    Gemini(AgentStart),
+    /// Run Kiro
+    #[command(after_help = "Example:\n  vmrun kiro")]
+    Kiro(AgentStart),
+    /// Run OpenCode
+    #[command(after_help = "Example:\n  vmrun opencode")]
+    Opencode(AgentStart),
+    /// An agent from the user's own profile.
+    #[command(external_subcommand)]
+    Own(Vec<OsString>),
     /// Open a shell in a sandbox
     #[command(after_help = "Example:\n  vmrun shell --name experiment")]
     Shell(Options),

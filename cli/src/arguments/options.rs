@@ -90,6 +90,12 @@ pub struct Options {
     /// Add that variable's value to requests to that host, as a bearer token unless a header is named
     #[arg(long, value_name = "VAR@HOST[:HEADER]", help_heading = "Credentials")]
     secret: Vec<SecretFlag>,
+    /// Let the agent sign in inside; its token then lives in the sandbox
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true, help_heading = "Credentials")]
+    guest_login: Option<bool>,
+    /// Borrow Codex's sign-in on this machine; its token stays outside
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true, help_heading = "Credentials")]
+    host_login: Option<bool>,
     /// Let the sandbox push its own branch to the project's remote
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true, help_heading = "Credentials")]
     allow_push: Option<bool>,
@@ -121,6 +127,8 @@ impl Options {
             publish: self.publish,
             connect_to: self.connect_to,
             secret: self.secret,
+            guest_login: self.guest_login,
+            host_login: self.host_login,
             allow_push: self.allow_push,
             sign: self.sign,
             ..Settings::default()

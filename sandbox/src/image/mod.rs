@@ -1,5 +1,6 @@
 //! Gets what a sandbox boots from, building whatever the cache lacks. Each build runs in a machine of its own.
 
+mod agent;
 mod base;
 mod builder;
 mod project;
@@ -14,11 +15,11 @@ use vmrun_rootfs::registries::{Login, Mirrors};
 use vmrun_rootfs::{Digest, Draft, Progress, Size, Store, emulator, recipe};
 use vmrun_vmm::emulated;
 
+pub use self::agent::{AgentUpdate, update_agents};
 pub use self::base::Base;
 use self::builder::Builder;
 pub use self::builder::copy_sparse;
 pub use self::registries::{downloads_from, known_registries, users_registries};
-use crate::agent::Agent;
 use crate::machine::Hardware;
 use crate::settings::{Bytes, Settings};
 use crate::{Engine, Folders};
@@ -77,21 +78,6 @@ impl<'a> Images<'a> {
             },
         )?;
         Ok(self.store.blob(&digest))
-    }
-
-    pub fn agent(&self, base: &Base, agent: &Agent) -> Result<Digest> {
-        let key = key(&agent.name, &[agent.package.sha512.as_bytes(), recipe::version().as_str().as_bytes()]);
-        self.store.get_or_build(
-            &key,
-            self.progress,
-            |_| true,
-            |draft| {
-                let mut package = agent.package.fetch(&self.npm_registries()?, &draft.downloads(), self.progress)?;
-                self.progress.step(&format!("Installing {}", agent.title), Size::Unknown);
-                let builder = Builder::for_layer(self, base, draft)?;
-                builder.make_layer(draft, recipe::agent(&agent.name, &agent.program), &mut package, |_| ())
-            },
-        )
     }
 }
 

@@ -21,6 +21,7 @@ pub use self::layers::{Layers, Shown};
 pub use self::project::ProjectFile;
 pub use self::values::{Bytes, Dollars, Publish, Span};
 use self::values::{GIB, MIB};
+use crate::agent::SignIn;
 pub use crate::loans::SecretFlag;
 use crate::shares::Mount;
 use crate::{Engine, Folders, advise};
@@ -56,6 +57,8 @@ pub struct Settings {
     pub connect_to: Vec<ConnectTo>,
     pub secret: Vec<SecretFlag>,
     pub provider_tools: Vec<String>,
+    pub guest_login: Option<bool>,
+    pub host_login: Option<bool>,
     pub allow_push: Option<bool>,
     pub sign: Option<bool>,
     pub debian_mirror: Option<Url>,
@@ -118,12 +121,22 @@ impl Settings {
             connect_to: joined(self.connect_to, lower.connect_to),
             secret: joined(self.secret, lower.secret),
             provider_tools: joined(self.provider_tools, lower.provider_tools),
+            guest_login: self.guest_login.or(lower.guest_login),
+            host_login: self.host_login.or(lower.host_login),
             allow_push: self.allow_push.or(lower.allow_push),
             sign: self.sign.or(lower.sign),
             debian_mirror: self.debian_mirror.or(lower.debian_mirror),
             debian_security_mirror: self.debian_security_mirror.or(lower.debian_security_mirror),
             debian_keyring: self.debian_keyring.or(lower.debian_keyring),
             debian_image: self.debian_image.or(lower.debian_image),
+        }
+    }
+
+    pub(crate) fn sign_in(&self) -> SignIn {
+        match (self.guest_login, self.host_login) {
+            (Some(true), _) => SignIn::Guest,
+            (_, Some(true)) => SignIn::Host,
+            _ => SignIn::Variable,
         }
     }
 
