@@ -12,8 +12,17 @@ use vmrun_rootfs::{Digest, Draft};
 const META_PACKAGE: &str = "linux-image-cloud-amd64";
 
 /// What init needs before it has a root. All other modules are in the base layer.
-pub const BOOT_MODULES: [&str; 6] =
-    ["virtio_mmio", "virtio_blk", "virtio_rng", "vmw_vsock_virtio_transport", "erofs", "overlay"];
+pub const BOOT_MODULES: [&str; 9] = [
+    "virtio_mmio",
+    "virtio_blk",
+    "virtio_rng",
+    "virtio_balloon",
+    "nd_pmem",
+    "virtio_pmem",
+    "vmw_vsock_virtio_transport",
+    "erofs",
+    "overlay",
+];
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Kernel {

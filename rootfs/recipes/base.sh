@@ -69,6 +69,9 @@ echo 'Acquire::Languages "none";' >etc/apt/apt.conf.d/90vmrun
 cp /run/vmrun/ca.pem packages/
 inside apt-get -o Acquire::https::CAInfo=/packages/ca.pem update >&2 || echo "the base has no package lists" >&2
 
+# Init would otherwise make this mount point at every first start.
+mkdir -p run/vmrun
+
 umount dev proc
 rm -rf packages etc/resolv.conf etc/hostname etc/hosts etc/machine-id tmp/* var/log/*.log var/cache/debconf/*-old var/lib/dpkg/*-old
 write_layer "$root"

@@ -36,6 +36,12 @@ pub struct Spec {
     pub disks: Vec<Disk>,
 }
 
+impl Spec {
+    fn mapped_disks(&self) -> impl Iterator<Item = &Disk> {
+        self.disks.iter().filter(|disk| disk.access == Access::Mapped)
+    }
+}
+
 /// A raw disk image. Its contents are never interpreted.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Disk {
@@ -48,10 +54,18 @@ pub struct Disk {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Access {
     ReadOnly,
+    /// Read-only, and on KVM mapped as persistent memory, so that all guests use the host's one copy in memory.
+    Mapped,
     /// The guest's flushes reach the host's storage.
     Durable,
     /// Flushes are ignored: for a disk that is deleted, or synced by its owner, when the machine ends.
     Scratch,
+}
+
+impl Access {
+    pub fn is_writable(self) -> bool {
+        matches!(self, Self::Durable | Self::Scratch)
+    }
 }
 
 /// The host's side of the vsock device. Each descriptor is one end of a [`handoff`] channel.
@@ -80,6 +94,8 @@ pub enum Error {
     Unsupported(String),
     #[error("a virtual CPU stopped: {0}")]
     Vcpu(String),
+    #[error("the template cannot be used: {0}")]
+    BadTemplate(&'static str),
 }
 
 /// Names what was being done when a library call failed.

@@ -43,8 +43,15 @@ impl From<io::Error> for Failure {
 
 impl Block {
     pub fn open(disk: &Disk) -> Result<Self, Error> {
-        let file = crate::open(&disk.path, disk.access != Access::ReadOnly)?;
+        let file = crate::open(&disk.path, disk.access.is_writable())?;
         let bytes = file.metadata().doing("read a disk's size")?.len() / SECTOR_BYTES * SECTOR_BYTES;
+        Ok(Self { file, bytes, access: disk.access, serial: disk.serial.clone(), buffer: vec![0; BUFFER_BYTES] })
+    }
+
+    /// Takes the place of `disk` in a template. It is all zeroes, and larger than any disk, so a guest can use the
+    /// real one even before it has taken note of its size.
+    pub fn stand_in(disk: &Disk) -> Result<Self, Error> {
+        let (file, bytes) = (crate::open("/dev/zero".as_ref(), false)?, 1 << 56);
         Ok(Self { file, bytes, access: disk.access, serial: disk.serial.clone(), buffer: vec![0; BUFFER_BYTES] })
     }
 
@@ -54,7 +61,7 @@ impl Block {
         let sector = u64::from_le(request.read_obj()?);
         let status_offset = reply.available_bytes().checked_sub(1).ok_or(GuestFault::ShortBuffer)?;
         let mut status = reply.split_at(status_offset)?;
-        let writable = self.access != Access::ReadOnly;
+        let writable = self.access.is_writable();
         let result = match kind {
             VIRTIO_BLK_T_IN => self.read(sector, &mut reply),
             VIRTIO_BLK_T_OUT if writable => self.write(sector, &mut request),
@@ -138,7 +145,7 @@ impl Device for Block {
         let features = 1 << VIRTIO_BLK_F_SEG_MAX
             | 1 << VIRTIO_BLK_F_SIZE_MAX
             | match self.access {
-                Access::ReadOnly => 1 << VIRTIO_BLK_F_RO,
+                Access::ReadOnly | Access::Mapped => 1 << VIRTIO_BLK_F_RO,
                 Access::Durable => 1 << VIRTIO_BLK_F_DISCARD | 1 << VIRTIO_BLK_F_FLUSH,
                 Access::Scratch => 1 << VIRTIO_BLK_F_DISCARD,
             };

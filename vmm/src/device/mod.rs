@@ -3,9 +3,11 @@
 //! Everything in a ring is the guest's to forge. A device copies a header once and then checks the copy, and no
 //! length from the guest sizes a buffer. A chain can have 65,535 descriptors at most.
 
+pub mod balloon;
 pub mod block;
 pub mod fs;
 mod lifecycle;
+pub mod pmem;
 mod ring;
 pub mod rng;
 #[cfg(test)]

@@ -5,7 +5,8 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
 use rustix::event::{EventfdFlags, eventfd};
-use virtio_queue::{Queue, QueueOwnedT, QueueT, Reader, Writer};
+use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT, Reader, Writer};
+use vm_memory::GuestAddress;
 
 use super::{GuestFault, Progress};
 use crate::GuestRam;
@@ -66,6 +67,21 @@ impl Ring {
         &mut self,
         serve: impl FnOnce(Reader<'_>, Writer<'_>) -> Result<usize, GuestFault>,
     ) -> Result<bool, GuestFault> {
+        self.serve_chain(|chain, memory| serve(chain.clone().reader(memory)?, chain.writer(memory)?))
+    }
+
+    /// As [`Self::serve_one`], for a buffer whose parts only name ranges of memory. They are not checked.
+    pub fn serve_ranges(&mut self, mut take: impl FnMut(GuestAddress, usize)) -> Result<bool, GuestFault> {
+        self.serve_chain(|chain, _| {
+            chain.for_each(|part| take(part.addr(), part.len() as usize));
+            Ok(0)
+        })
+    }
+
+    fn serve_chain(
+        &mut self,
+        serve: impl for<'a> FnOnce(DescriptorChain<&'a GuestRam>, &'a GuestRam) -> Result<usize, GuestFault>,
+    ) -> Result<bool, GuestFault> {
         let memory = &*self.memory;
         let mut next = self.queue.iter(memory)?.next();
         // A buffer added just before kicks were turned on brings no kick, hence the second look.
@@ -74,7 +90,7 @@ impl Ring {
         }
         let Some(chain) = next else { return Ok(false) };
         let head = chain.head_index();
-        let written = serve(chain.clone().reader(memory)?, chain.writer(memory)?)?;
+        let written = serve(chain, memory)?;
         self.queue.add_used(memory, head, u32::try_from(written).unwrap_or(u32::MAX))?;
         self.returned_buffers = true;
         Ok(true)

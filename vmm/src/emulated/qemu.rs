@@ -48,7 +48,7 @@ pub fn command(folder: &Path, spec: &Spec, vhost_sockets: &[RawFd]) -> Command {
     for disk in &spec.disks {
         let serial = &disk.serial;
         let access = match disk.access {
-            Access::ReadOnly => "readonly=on",
+            Access::ReadOnly | Access::Mapped => "readonly=on",
             Access::Durable => "discard=unmap",
             Access::Scratch => "discard=unmap,cache=unsafe",
         };

@@ -4,13 +4,14 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::*;
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
-use virtio_queue::{Queue, QueueState, QueueT};
+use virtio_queue::{Queue, QueueState};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
-use crate::device::{Doorbell, MAX_RING_SIZE, Ring, Slot};
+use crate::device::{Description, Doorbell, MAX_RING_SIZE, Ring, Slot};
 use crate::{Doing, Error, GuestRam};
 
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
@@ -28,10 +29,12 @@ pub struct Transport {
     kicks: Vec<Doorbell>,
     interrupt: Doorbell,
     driver: DriverState,
+    /// The driver has yet to hear that the configuration is not the template's.
+    config_changed: bool,
 }
 
 /// All that the driver has written, which a reset clears.
-#[derive(Default)]
+#[derive(Default, Clone, Serialize, Deserialize)]
 struct DriverState {
     status: u32,
     features: u64,
@@ -39,7 +42,27 @@ struct DriverState {
     driver_features_page: u32,
     selected_queue: usize,
     /// The device runs on copies of these, made and checked when it starts.
-    queues: Vec<QueueState>,
+    queues: Vec<QueueSetup>,
+}
+
+#[derive(Default, Clone, Copy, Serialize, Deserialize)]
+struct QueueSetup {
+    size: u16,
+    ready: bool,
+    desc_table: u64,
+    avail_ring: u64,
+    used_ring: u64,
+    /// Where the device starts. Each buffer is returned before the next is taken, so one index serves for both.
+    position: u16,
+}
+
+/// All that a template holds of a device. Before the second stage, none has any state of its own.
+#[derive(Serialize, Deserialize)]
+pub struct SavedTransport {
+    kind: u32,
+    features: u64,
+    config: Vec<u8>,
+    driver: DriverState,
 }
 
 impl Transport {
@@ -56,12 +79,39 @@ impl Transport {
     }
 
     fn new(slot: Slot, memory: Arc<GuestRam>, kicks: Vec<Doorbell>, interrupt: Doorbell) -> Self {
-        let mut transport = Self { slot, memory, kicks, interrupt, driver: DriverState::default() };
+        let mut transport =
+            Self { slot, memory, kicks, interrupt, driver: DriverState::default(), config_changed: false };
         transport.reset();
         transport
     }
 
-    pub fn read(&self, offset: u32, data: &mut [u8]) {
+    /// Stops the device for good.
+    pub fn save(&mut self) -> SavedTransport {
+        for (queue, ring) in self.driver.queues.iter_mut().zip(self.slot.stop()) {
+            queue.position = ring.position();
+        }
+        let Description { kind, features, config, .. } = self.slot.description.clone();
+        SavedTransport { kind, features, config, driver: self.driver.clone() }
+    }
+
+    pub fn restore(&mut self, saved: SavedTransport) -> Result<(), Error> {
+        let ours = &self.slot.description;
+        if (saved.kind, saved.features, saved.driver.queues.len()) != (ours.kind, ours.features, ours.rings) {
+            return Err(Error::BadTemplate("it has other devices"));
+        }
+        self.config_changed = saved.config != ours.config;
+        let status = saved.driver.status;
+        self.driver = DriverState { status: 0, ..saved.driver };
+        self.set_status(status);
+        if self.driver.status != status {
+            return Err(Error::BadTemplate("a device's queues or features are not valid"));
+        }
+        // KVM delivers an interrupt some time after it is raised, so the template may lack the last one.
+        self.interrupt.ring();
+        Ok(())
+    }
+
+    pub fn read(&mut self, offset: u32, data: &mut [u8]) {
         if let Some(offset) = offset.checked_sub(VIRTIO_MMIO_CONFIG) {
             self.slot.description.read_config(offset as usize, data);
         } else if let Ok(word) = <&mut [u8; 4]>::try_from(&mut *data) {
@@ -71,16 +121,19 @@ impl Transport {
         }
     }
 
-    fn register(&self, offset: u32) -> u32 {
+    fn register(&mut self, offset: u32) -> u32 {
         let queue = self.driver.queues.get(self.driver.selected_queue);
         match offset {
             VIRTIO_MMIO_MAGIC_VALUE => MAGIC,
             VIRTIO_MMIO_VERSION => VERSION,
             VIRTIO_MMIO_DEVICE_ID => self.slot.description.kind,
             VIRTIO_MMIO_DEVICE_FEATURES => half(self.slot.description.features, self.driver.device_features_page),
-            VIRTIO_MMIO_QUEUE_NUM_MAX => queue.map_or(0, |queue| queue.max_size.into()),
+            VIRTIO_MMIO_QUEUE_NUM_MAX => queue.map_or(0, |_| MAX_RING_SIZE.into()),
             VIRTIO_MMIO_QUEUE_READY => queue.is_some_and(|queue| queue.ready).into(),
-            // The line is edge-triggered and not shared, and used buffers are the only reason to raise it.
+            // The line is edge-triggered and not shared, so a driver may always be told to look for used buffers.
+            VIRTIO_MMIO_INTERRUPT_STATUS if std::mem::take(&mut self.config_changed) => {
+                VIRTIO_MMIO_INT_VRING | VIRTIO_MMIO_INT_CONFIG
+            }
             VIRTIO_MMIO_INTERRUPT_STATUS => VIRTIO_MMIO_INT_VRING,
             VIRTIO_MMIO_STATUS if self.slot.has_failed() => self.driver.status | VIRTIO_CONFIG_S_NEEDS_RESET,
             VIRTIO_MMIO_STATUS => self.driver.status,
@@ -134,9 +187,19 @@ impl Transport {
     }
 
     fn start(&mut self) -> Result<(), Error> {
-        let rings = self.driver.queues.iter().zip(&self.kicks).map(|(state, kick)| {
-            let mut queue = Queue::try_from(*state)?;
-            queue.set_event_idx(self.driver.features & 1 << VIRTIO_RING_F_EVENT_IDX != 0);
+        let rings = self.driver.queues.iter().zip(&self.kicks).map(|(setup, kick)| {
+            let QueueSetup { size, ready, desc_table, avail_ring, used_ring, position } = *setup;
+            let queue = Queue::try_from(QueueState {
+                max_size: MAX_RING_SIZE,
+                next_avail: position,
+                next_used: position,
+                event_idx_enabled: self.driver.features & 1 << VIRTIO_RING_F_EVENT_IDX != 0,
+                size,
+                ready,
+                desc_table,
+                avail_ring,
+                used_ring,
+            })?;
             Ring::new(queue, self.memory.clone(), kick.clone(), self.interrupt.clone())
         });
         let rings = rings.collect::<Result<_, _>>().doing("start a device")?;
@@ -145,7 +208,7 @@ impl Transport {
 
     fn reset(&mut self) {
         self.slot.reset();
-        let queue = QueueState { max_size: MAX_RING_SIZE, size: MAX_RING_SIZE, ..QueueState::default() };
+        let queue = QueueSetup { size: MAX_RING_SIZE, ..QueueSetup::default() };
         self.driver = DriverState { queues: vec![queue; self.kicks.len()], ..DriverState::default() };
     }
 }
@@ -206,11 +269,31 @@ mod tests {
     fn a_device_starts_only_with_offered_features_and_a_ring_inside_memory() {
         assert!(set_up(1, 0x3000).slot.is_running());
         for features in [0, 3] {
-            let transport = set_up(features, 0x3000);
+            let mut transport = set_up(features, 0x3000);
             assert!(!transport.slot.is_running());
             assert_eq!(transport.register(VIRTIO_MMIO_STATUS) & VIRTIO_CONFIG_S_FEATURES_OK, 0);
         }
         assert_eq!(set_up(1, 0xfff0).register(VIRTIO_MMIO_STATUS), READY | VIRTIO_CONFIG_S_NEEDS_RESET);
+    }
+
+    #[test]
+    fn s4_a_saved_device_goes_on_where_it_was_unless_its_queue_or_kind_is_wrong() {
+        let restored = |damage: fn(&mut SavedTransport)| {
+            let mut first = set_up(1, 0x3000);
+            let rings = first.slot.stop();
+            first.memory.write_obj(1u16, GuestAddress(0x2002)).unwrap();
+            first.slot.start(rings).unwrap();
+            let mut saved = first.save();
+            damage(&mut saved);
+            let mut second = Transport::new(Slot::new(Rng), first.memory, first.kicks, first.interrupt);
+            second.restore(saved).map(|()| second.slot.stop()[0].position())
+        };
+        assert_eq!(restored(|_| ()).unwrap(), 1);
+        assert!(restored(|saved| saved.driver.queues[0].used_ring = 0xfff0).is_err());
+        assert!(restored(|saved| saved.driver.queues[0].size = 512).is_err());
+        assert!(restored(|saved| saved.driver.queues.clear()).is_err());
+        assert!(restored(|saved| saved.driver.features |= 1 << 40).is_err());
+        assert!(restored(|saved| saved.kind += 1).is_err());
     }
 
     proptest! {

@@ -37,7 +37,9 @@ pub fn load(memory: &GuestRam, spec: &Spec, devices: &[Place]) -> Result<GuestAd
     };
     let initramfs = load_initramfs(memory, spec, loaded.kernel_end)?;
 
-    let command_line = format!("{KERNEL_COMMAND_LINE}\0");
+    // Persistent memory has no serial numbers. Linux hands a setting that it does not know to init, as a variable.
+    let mapped: Vec<_> = spec.mapped_disks().map(|disk| disk.serial.as_str()).collect();
+    let command_line = format!("{KERNEL_COMMAND_LINE} PMEM_SERIALS={}\0", mapped.join(","));
     memory.write_slice(command_line.as_bytes(), GuestAddress(COMMAND_LINE)).doing("write the command line")?;
     let tables = acpi::tables(ACPI_TABLES, spec.cpus, devices);
     memory.write_slice(&tables, GuestAddress(ACPI_TABLES)).doing("write the ACPI tables")?;

@@ -83,6 +83,14 @@ pub fn for_vcpu(supported: &[Leaf], position: Position, tsc_deadline: bool) -> V
     leaves
 }
 
+/// The leaves that a booted guest relies on. Those for caches are left out, since they differ between the cores of
+/// a hybrid CPU, and KVM reports whichever it ran on.
+pub fn features(leaves: &[Leaf]) -> Vec<[u32; 6]> {
+    const RELIED_ON: [u32; 9] = [0, 1, 7, 0xd, 0x4000_0001, 0x8000_0001, 0x8000_0007, 0x8000_0008, 0x8000_0021];
+    let relied_on = leaves.iter().filter(|leaf| RELIED_ON.contains(&leaf.function));
+    relied_on.map(|leaf| [leaf.function, leaf.index, leaf.eax, leaf.ebx, leaf.ecx, leaf.edx]).collect()
+}
+
 /// The thread level, the core level and the end of the list (Intel SDM volume 2A, CPUID leaf 0BH).
 fn topology(function: u32, id: u32, count: u32) -> [Leaf; 3] {
     let level = |index: u32, kind: u32, shift, processors| Leaf {

@@ -4,6 +4,7 @@ mod acpi;
 mod boot;
 mod cpuid;
 mod ports;
+pub mod state;
 
 use kvm_bindings::{
     CpuId, KVM_CAP_X86_NOTIFY_VMEXIT, KVM_MAX_CPUID_ENTRIES, KVM_X86_NOTIFY_VMEXIT_ENABLED, KVM_X86_NOTIFY_VMEXIT_USER,
@@ -12,8 +13,8 @@ use kvm_bindings::{
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use vm_memory::GuestAddress;
 
-pub use self::boot::load;
-pub use self::ports::Ports;
+pub use self::boot::{load, set_registers};
+pub use self::ports::{Ports, SavedPorts};
 use super::mmio::Place;
 use crate::{Doing, Error, MAX_CPUS, Spec};
 
@@ -35,6 +36,11 @@ pub fn ram_ranges(mib: u32) -> Vec<(GuestAddress, usize)> {
     ranges.map(|(start, length)| (GuestAddress(start), usize::try_from(length).unwrap_or(usize::MAX))).collect()
 }
 
+/// Where a layer goes that follows the address `last`. Linux adds device memory in sections of 128 MiB.
+pub fn layer_address(last: GuestAddress) -> GuestAddress {
+    GuestAddress((last.0 + 1).max(HOLE_END).next_multiple_of(128 << 20))
+}
+
 pub fn device_places(count: usize) -> Result<Vec<Place>, Error> {
     if count > DEVICE_INTERRUPTS.len() {
         return Err(Error::Unsupported(format!("a machine can have {} devices, not {count}", DEVICE_INTERRUPTS.len())));
@@ -50,7 +56,8 @@ pub fn device_at(address: u64) -> Option<(usize, u32)> {
 }
 
 pub fn check_host(kvm: &Kvm, spec: &Spec) -> Result<(), Error> {
-    let needed = [Cap::Irqchip, Cap::Irqfd, Cap::Ioeventfd, Cap::UserMemory, Cap::SetTssAddr, Cap::ExtCpuid];
+    let needed =
+        [Cap::Irqchip, Cap::Irqfd, Cap::Ioeventfd, Cap::UserMemory, Cap::SetTssAddr, Cap::ExtCpuid, Cap::ReadonlyMem];
     if let Some(missing) = needed.into_iter().find(|&capability| !kvm.check_extension(capability)) {
         return Err(Error::Unsupported(format!("this kernel's KVM lacks {missing:?}")));
     }
@@ -80,26 +87,23 @@ pub fn end_stuck_guests(vm: &VmFd) -> Result<(), Error> {
     vm.enable_cap(&request).doing("guard against a stuck CPU")
 }
 
-/// Creates the vCPUs, of which the first starts at `entry` and the rest wait for it.
+/// Creates the vCPUs, of which all but the first wait to be started. Also gives the features that they have.
 ///
 /// The TSC and the XSAVE area are left as KVM resets them. It gives all vCPUs of a new machine one TSC offset, at
 /// the host's rate.
-pub fn create_vcpus(kvm: &Kvm, vm: &VmFd, count: u8, entry: GuestAddress) -> Result<Vec<VcpuFd>, Error> {
+pub fn create_vcpus(kvm: &Kvm, vm: &VmFd, count: u8) -> Result<(Vec<VcpuFd>, Vec<[u32; 6]>), Error> {
     let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).doing("ask KVM for its CPU features")?;
     let tsc_deadline = kvm.check_extension(Cap::TscDeadlineTimer);
-    (0..count)
-        .map(|index| {
-            let vcpu = vm.create_vcpu(index.into()).doing("create a vCPU")?;
-            let leaves = cpuid::for_vcpu(supported.as_slice(), cpuid::Position { index, count }, tsc_deadline);
-            // CPUID goes first, since KVM checks MSRs and control registers against it.
-            vcpu.set_cpuid2(&CpuId::from_entries(&leaves).doing("build a CPUID table")?).doing("set a vCPU's CPUID")?;
-            set_firmware_msrs(&vcpu)?;
-            if index == 0 {
-                boot::set_registers(&vcpu, entry)?;
-            }
-            Ok(vcpu)
-        })
-        .collect()
+    let leaves = |index| cpuid::for_vcpu(supported.as_slice(), cpuid::Position { index, count }, tsc_deadline);
+    let vcpus = (0..count).map(|index| {
+        let vcpu = vm.create_vcpu(index.into()).doing("create a vCPU")?;
+        // CPUID goes first, since KVM checks MSRs and control registers against it.
+        vcpu.set_cpuid2(&CpuId::from_entries(&leaves(index)).doing("build a CPUID table")?)
+            .doing("set a vCPU's CPUID")?;
+        set_firmware_msrs(&vcpu)?;
+        Ok(vcpu)
+    });
+    Ok((vcpus.collect::<Result<_, Error>>()?, cpuid::features(&leaves(0))))
 }
 
 /// What firmware would have set.
@@ -113,8 +117,12 @@ fn set_firmware_msrs(vcpu: &VcpuFd) -> Result<(), Error> {
 
     // Without the first, Linux on Intel avoids `rep movsb`. Without the second, it takes memory that
     // it maps later to be uncached.
-    let entries = [(MISC_ENABLE, FAST_STRINGS | NO_BTS_OR_PEBS), (MTRR_DEFAULT_TYPE, ENABLED_WRITE_BACK)]
-        .map(|(index, data)| kvm_msr_entry { index, data, ..Default::default() });
+    set_msrs(vcpu, &[(MISC_ENABLE, FAST_STRINGS | NO_BTS_OR_PEBS), (MTRR_DEFAULT_TYPE, ENABLED_WRITE_BACK)])
+}
+
+fn set_msrs(vcpu: &VcpuFd, values: &[(u32, u64)]) -> Result<(), Error> {
+    let entries: Vec<_> =
+        values.iter().map(|&(index, data)| kvm_msr_entry { index, data, ..Default::default() }).collect();
     let written = vcpu.set_msrs(&Msrs::from_entries(&entries).doing("list MSRs")?).doing("set a vCPU's MSRs")?;
     match entries.get(written) {
         Some(refused) => Err(Error::Unsupported(format!("KVM refused MSR {:#x}", refused.index))),

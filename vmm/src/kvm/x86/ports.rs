@@ -5,12 +5,13 @@ use std::io::Write;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use kvm_ioctls::VmFd;
-use vm_superio::serial::NoEvents;
+use serde::{Deserialize, Serialize};
+use vm_superio::serial::{NoEvents, SerialState};
 use vm_superio::{Serial, Trigger};
 
 use crate::device::Doorbell;
 use crate::kvm::mmio::doorbell;
-use crate::{Error, Stop};
+use crate::{Doing, Error, Stop};
 
 pub const SERIAL: u16 = 0x3f8;
 pub const SERIAL_INTERRUPT: u32 = 4;
@@ -26,6 +27,24 @@ pub struct Ports {
     serial: Mutex<Uart>,
 }
 
+#[derive(Serialize, Deserialize)]
+pub struct SavedPorts(#[serde(with = "SavedSerial")] SerialState);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "SerialState")]
+struct SavedSerial {
+    baud_divisor_low: u8,
+    baud_divisor_high: u8,
+    interrupt_enable: u8,
+    interrupt_identification: u8,
+    line_control: u8,
+    line_status: u8,
+    modem_control: u8,
+    modem_status: u8,
+    scratch: u8,
+    in_buffer: Vec<u8>,
+}
+
 impl Trigger for Doorbell {
     type E = Infallible;
 
@@ -39,6 +58,18 @@ impl Ports {
     pub fn attach(vm: &VmFd, console: Box<dyn Write + Send>) -> Result<Self, Error> {
         let interrupt = doorbell(|event| vm.register_irqfd(event, SERIAL_INTERRUPT))?;
         Ok(Self { serial: Mutex::new(Serial::new(interrupt, console)) })
+    }
+
+    pub fn save(&self) -> SavedPorts {
+        SavedPorts(self.serial().state())
+    }
+
+    pub fn restore(&self, saved: SavedPorts) -> Result<(), Error> {
+        let mut serial = self.serial();
+        let console = std::mem::replace(serial.writer_mut(), Box::new(std::io::sink()));
+        let restored = Serial::from_state(&saved.0, serial.interrupt_evt().clone(), NoEvents, console);
+        *serial = restored.doing("restore the serial port")?;
+        Ok(())
     }
 
     pub fn read(&self, port: u16, data: &mut [u8]) {
@@ -66,6 +97,10 @@ impl Ports {
 
     fn serial_register(&self, port: u16) -> Option<(MutexGuard<'_, Uart>, u8)> {
         let register = u8::try_from(port.checked_sub(SERIAL)?).ok().filter(|&register| register < 8)?;
-        Some((self.serial.lock().unwrap_or_else(PoisonError::into_inner), register))
+        Some((self.serial(), register))
+    }
+
+    fn serial(&self) -> MutexGuard<'_, Uart> {
+        self.serial.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
