@@ -20,9 +20,9 @@ pub fn run() -> Result<()> {
     // Commands inherit this. The kernel's default of 1024 is too low for builds and for the bridge.
     setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(1 << 20) })?;
     load_modules()?;
-    let present = disks::link_by_serial()?;
+    disks::link_by_serial()?;
     for layer in [disk::BASE, disk::AGENT] {
-        if present.iter().any(|serial| serial == layer) {
+        if disks::device(layer).exists() {
             disks::mount_layer(layer)?;
         }
     }

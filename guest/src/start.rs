@@ -51,8 +51,8 @@ fn reseed(seed: &[u8; 32]) -> std::io::Result<()> {
 fn mount_root(layers: &[String]) -> Result<()> {
     let device = disks::device(disk::WRITABLE);
     if device.exists() {
-        // The disk is a sparse file, so its inode tables are zero already.
-        mount(device, DISK_FOLDER, "ext4", MountFlags::NOATIME, c"noinit_itable,discard")?;
+        // The disk is a sparse file, so its inode tables are zero already. Reading its bitmaps ahead would take 6 MiB.
+        mount(device, DISK_FOLDER, "ext4", MountFlags::NOATIME, c"noinit_itable,no_prefetch_block_bitmaps,discard")?;
     } else {
         mount("tmpfs", DISK_FOLDER, "tmpfs", MountFlags::empty(), c"mode=755")?;
     }

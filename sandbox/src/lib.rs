@@ -33,6 +33,7 @@ mod stored;
 pub mod supervisor;
 mod tail;
 mod unpack;
+pub mod timing;
 
 pub use vmrun_rootfs::{Progress, Size};
 

@@ -1,30 +1,31 @@
 //! A running virtual machine, seen from the process that started it.
 
 mod link;
+mod plan;
+mod template;
 
-use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use vmrun_protocol::{CHANGES_PORT, Ready, Request, Start, VERSION, frame};
-use vmrun_vmm::{Disk, Spec, handoff};
+use vmrun_protocol::{CHANGES_PORT, Request, Start};
+use vmrun_vmm::{Disk, handoff};
 
 pub use self::link::Link;
 pub(crate) use self::link::silence;
-use crate::role::{Owned, Role};
+use self::plan::Plan;
+pub(crate) use self::plan::wait_until_ready;
+use self::template::Template;
+use crate::role::Owned;
 use crate::shares::Shared;
 use crate::tail::Tail;
-use crate::{advise, lock};
-
-static INIT: &[u8] = include_bytes!(env!("VMRUN_INIT"));
+use crate::{advise, lock, timing};
 
 /// Generous, because under nested emulation everything is a hundred times slower than on hardware.
 const ANSWER_TIME: Duration = Duration::from_secs(300);
@@ -34,6 +35,8 @@ const ANSWER_TIME: Duration = Duration::from_secs(300);
 pub struct Hardware {
     /// QEMU's folder, on the emulated engine.
     pub emulator: Option<PathBuf>,
+    /// The folder of templates. Without it, and on the emulated engine, every boot is cold.
+    pub templates: Option<PathBuf>,
     pub cpus: u8,
     pub memory_mib: u32,
 }
@@ -57,57 +60,53 @@ pub struct Machine {
     link: Link,
     /// The file server's reports, until the guest is ready for them.
     changes: Option<UnixStream>,
+    /// What a restored machine came from, until its second stage has shown that it works.
+    untried: Option<(Plan, Template)>,
     log: Arc<Mutex<Tail>>,
     log_reader: Option<JoinHandle<()>>,
 }
 
 impl Machine {
-    /// Starts the machine and waits for the end of its first stage.
+    /// Gives a machine at the end of its first stage: from a template if that works, and otherwise by booting it.
     pub fn boot(boot: Boot<'_>) -> Result<Self> {
-        let initramfs = boot.folder.join("initramfs");
-        write_initramfs(&initramfs, &boot.initramfs)
-            .with_context(|| format!("cannot write {}", initramfs.display()))?;
-        let Hardware { emulator, cpus, memory_mib } = boot.hardware.clone();
-        let spec = Spec { kernel: boot.kernel, initramfs: initramfs.clone(), cpus, memory_mib, disks: boot.disks };
-
-        let ((dialer, their_dialer), (ready, their_ready)) = (handoff::channel()?, handoff::channel()?);
-        let network = boot.network.map_or_else(|| handoff::channel().map(|(end, _)| end), Ok)?;
-        let (log_output, log_input) = io::pipe()?;
-        let (changes, reports) = UnixStream::pair()?;
-        let processes = start_processes(
-            emulator,
-            &spec,
-            boot.shares,
-            [their_dialer, their_ready, network, reports.into()],
-            log_input,
-        )?;
-        let log = Arc::new(Mutex::default());
-        let log_reader = Some(keep_tail(log_output, log.clone()));
-        let link = Link::new(dialer, &processes[0].0)?;
-        let mut machine = Self { processes, link, changes: Some(changes), log, log_reader };
-
-        let booted = wait_until_ready(&ready);
-        let _ = std::fs::remove_file(initramfs);
-        booted.map_err(|error| machine.explain(error.context("the guest did not boot")))?;
-        Ok(machine)
+        let plan = Plan::new(boot)?;
+        let Some(mut template) = plan.template() else { return plan.boot_cold() };
+        match plan.restore(&mut template) {
+            Ok(machine) => Ok(Self { untried: Some((plan, template)), ..machine }),
+            Err(failure) => plan.boot_cold().inspect(|_| template.give_up(&failure)),
+        }
     }
 
-    /// The second stage.
+    fn new(processes: Vec<Owned>, dialer: OwnedFd, changes: Option<UnixStream>, log: io::PipeReader) -> Result<Self> {
+        let (link, tail) = (Link::new(dialer, &processes[0].0, changes.is_some())?, Arc::new(Mutex::default()));
+        let log_reader = Some(keep_tail(log, tail.clone()));
+        Ok(Self { processes, link, changes, untried: None, log: tail, log_reader })
+    }
+
+    /// The second stage. A restored guest that fails in it is replaced by a cold one, so take a [`Link`] only afterwards.
     pub fn start(&mut self, hostname: &str, layers: &[&str], files: Vec<vmrun_protocol::File>) -> Result<()> {
-        let layers = layers.iter().map(|&layer| layer.into()).collect();
         let start = Start {
             seed: crate::random()?,
             since_epoch: crate::since_epoch(),
             hostname: hostname.into(),
-            layers,
-            files,
+            layers: layers.iter().map(|&layer| layer.into()).collect(),
+            files: files.clone(),
         };
-        self.ask(&Request::Start(start)).map_err(|error| self.explain(error.context("the guest did not start")))
+        let started =
+            self.ask(&Request::Start(start)).map_err(|error| self.explain(error.context("the guest did not start")));
+        timing::mark("mount the root in the guest");
+        match (started, self.untried.take()) {
+            (Err(failure), Some((plan, template))) => {
+                *self = plan.boot_cold()?;
+                self.start(hostname, layers, files).inspect(|()| template.give_up(&failure))
+            }
+            (started, _) => started,
+        }
     }
 
     /// Puts the shares that the machine was booted with in place.
     pub(crate) fn mount(&mut self, shares: &[Shared]) -> Result<()> {
-        let Some(changes) = self.changes.take().filter(|_| !shares.is_empty()) else { return Ok(()) };
+        let Some(changes) = self.changes.take() else { return Ok(()) };
         self.ask(&Request::Mount(crate::shares::guest_mounts(shares))).map_err(|error| self.explain(error))?;
         Ok(handoff::send(&*self.link.dialer, changes, CHANGES_PORT)?)
     }
@@ -120,6 +119,13 @@ impl Machine {
             Some(status) if status.success() => Ok(()),
             _ => Err(self.explain(anyhow!("the guest did not power off"))),
         }
+    }
+
+    /// Ends a machine whose disk is about to be deleted, without waiting for the host to take it apart.
+    pub fn abandon(self) {
+        let mut processes = self.processes;
+        processes.iter_mut().for_each(|process| drop(process.0.kill()));
+        let _ = thread::Builder::new().spawn(move || drop(processes));
     }
 
     /// Ends the machine, and adds to `error` what its log says.
@@ -148,38 +154,6 @@ impl std::ops::Deref for Machine {
     }
 }
 
-fn write_initramfs(path: &Path, parts: &[PathBuf]) -> io::Result<()> {
-    let mut file = File::create(path)?;
-    parts.iter().try_for_each(|part| io::copy(&mut File::open(part)?, &mut file).map(drop))?;
-    file.write_all(&vmrun_kernels::initramfs::of_init(INIT)?)
-}
-
-/// `channels` are vsock's three, and the one for the file server's reports.
-fn start_processes(
-    emulator: Option<PathBuf>,
-    spec: &Spec,
-    shares: &[Shared],
-    channels: [OwnedFd; 4],
-    log: io::PipeWriter,
-) -> Result<Vec<Owned>> {
-    let channels = channels.each_ref().map(AsFd::as_fd);
-    let start = |role: Role, descriptors: &[_]| {
-        role.start(descriptors, Some(&log)).map(|(child, orders)| (Owned(child), orders))
-    };
-    let Some(folder) = emulator else {
-        let (vmm, orders) = start(Role::Vmm, &channels)?;
-        frame::write(orders, &(spec, shares))?;
-        return Ok(vec![vmm]);
-    };
-    let pairs = (0..=usize::from(!shares.is_empty())).map(|_| UnixStream::pair()).collect::<io::Result<Vec<_>>>()?;
-    let (fronts, backs): (Vec<_>, Vec<_>) = pairs.iter().map(|(front, back)| (front.as_fd(), back.as_fd())).unzip();
-    let (devices, orders) = start(Role::Devices, &[&channels[..], &backs].concat())?;
-    frame::write(orders, &shares)?;
-    let (qemu, orders) = start(Role::Emulator, &fronts)?;
-    frame::write(orders, &(folder, spec, fronts.len()))?;
-    Ok(vec![qemu, devices])
-}
-
 fn keep_tail(mut source: io::PipeReader, log: Arc<Mutex<Tail>>) -> JoinHandle<()> {
     thread::spawn(move || {
         let mut buffer = [0; 4096];
@@ -187,15 +161,4 @@ fn keep_tail(mut source: io::PipeReader, log: Arc<Mutex<Tail>>) -> JoinHandle<()
             let _ = lock(&log).write(&buffer[..length]);
         }
     })
-}
-
-fn wait_until_ready(listener: &OwnedFd) -> Result<()> {
-    set_socket_timeout(listener, Timeout::Recv, Some(ANSWER_TIME))?;
-    let (connection, _) = handoff::accept(listener).map_err(silence)?;
-    connection.set_read_timeout(Some(ANSWER_TIME))?;
-    let Ready { version } = frame::read(connection).map_err(silence)?;
-    if version != VERSION {
-        bail!("its init speaks version {version} of the protocol, and not {VERSION}");
-    }
-    Ok(())
 }

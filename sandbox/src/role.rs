@@ -9,14 +9,16 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use rustix::process::{self, DumpableBehavior, Resource, Rlimit, Signal};
 use vmrun_protocol::{NETWORK_PORT, READY_PORT, frame};
 use vmrun_vmm::share::Shares;
-use vmrun_vmm::{Access, Spec, Stop, VsockChannels, emulated, handoff, kvm};
+use vmrun_vmm::{Spec, Stop, VsockChannels, emulated, handoff, kvm};
 
 use crate::confine::{self, Profile};
+use crate::machine::wait_until_ready;
 use crate::shares::Shared;
 use crate::{Advice, doctor, supervisor};
 
@@ -28,6 +30,8 @@ pub(crate) enum Role {
     Supervisor,
     /// The whole machine, on KVM.
     Vmm,
+    /// Boots a machine on KVM only to save it as a template.
+    Templater,
     /// Our devices, for the emulator.
     Devices,
     Emulator,
@@ -37,12 +41,14 @@ pub(crate) enum Role {
 }
 
 impl Role {
-    const ALL: [Self; 6] = [Self::Supervisor, Self::Vmm, Self::Devices, Self::Emulator, Self::Gateway, Self::Probe];
+    const ALL: [Self; 7] =
+        [Self::Supervisor, Self::Vmm, Self::Templater, Self::Devices, Self::Emulator, Self::Gateway, Self::Probe];
 
     fn name(self) -> &'static str {
         match self {
             Self::Supervisor => "supervisor",
             Self::Vmm => "vmm",
+            Self::Templater => "templater",
             Self::Devices => "devices",
             Self::Emulator => "emulator",
             Self::Gateway => "gateway",
@@ -120,7 +126,8 @@ fn run(role: Role) -> Result<()> {
     let orders: UnixStream = receive()?.into();
     match role {
         Role::Supervisor => supervisor::run(orders, receive()?.into()),
-        Role::Vmm => vmm(frame::read(orders)?),
+        Role::Vmm => vmm(frame::read(&orders)?, orders),
+        Role::Templater => templater(frame::read(&orders)?, orders),
         Role::Devices => devices(frame::read(orders)?),
         Role::Emulator => emulator(frame::read(orders)?),
         Role::Gateway => gateway(orders),
@@ -151,14 +158,35 @@ fn devices(shared: Vec<Shared>) -> Result<()> {
     Ok(devices.serve(sockets)?)
 }
 
-fn vmm((spec, shared): (Spec, Vec<Shared>)) -> Result<()> {
+/// With a template's path and key, it restores that and says so on `replies`.
+fn vmm((spec, shared, template): (Spec, Vec<Shared>, Option<(PathBuf, String)>), replies: UnixStream) -> Result<()> {
     let (vsock, (shares, profile)) = (vsock_channels()?, shares(shared)?);
-    let machine = kvm::Machine::new(&spec, vsock, shares, Box::new(io::stdout()))?;
-    confine::apply(&profile)?;
+    let console = Box::new(io::stdout());
+    let machine = if let Some((path, key)) = template {
+        let restorer = kvm::Restorer::new(&spec, vsock, shares, console, &path)?;
+        let machine = confine::apply_and_restore(&profile, || Ok(restorer.restore(&key)?))?;
+        frame::write(replies, &())?;
+        machine
+    } else {
+        let machine = kvm::Machine::new(&spec, vsock, shares, console)?;
+        confine::apply(&profile)?;
+        machine
+    };
     match machine.run()? {
         Stop::PowerOff => Ok(()),
         Stop::Reset => bail!("the guest's kernel panicked or rebooted"),
     }
+}
+
+fn templater((spec, has_shares, output, key): (Spec, bool, PathBuf, String), replies: UnixStream) -> Result<()> {
+    /// For what the guest's kernel still has to do after booting, which each copy would otherwise repeat.
+    const SETTLING: Duration = Duration::from_millis(100);
+    let (ready, their_ready) = handoff::channel()?;
+    let vsock = VsockChannels { dialer: handoff::channel()?.0, listeners: vec![(READY_PORT, their_ready)] };
+    let templater = kvm::Templater::new(&spec, vsock, has_shares, Box::new(io::stdout()), &output)?;
+    confine::apply(&Profile::Templater)?;
+    templater.run(key, move || wait_until_ready(&ready, None).map(|()| std::thread::sleep(SETTLING)).is_ok())?;
+    Ok(frame::write(replies, &())?)
 }
 
 fn emulator((program_folder, spec, socket_count): (PathBuf, Spec, usize)) -> Result<()> {
@@ -167,14 +195,11 @@ fn emulator((program_folder, spec, socket_count): (PathBuf, Spec, usize)) -> Res
     let mut command =
         emulated::command(&program_folder, &spec, &sockets.iter().map(AsRawFd::as_raw_fd).collect::<Vec<_>>());
     rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
-    let paths = |read_only| {
-        spec.disks
-            .iter()
-            .filter(move |disk| (disk.access == Access::ReadOnly) == read_only)
-            .map(|disk| disk.path.clone())
+    let paths = |writable| {
+        spec.disks.iter().filter(move |disk| disk.access.is_writable() == writable).map(|disk| disk.path.clone())
     };
-    let readable = paths(true).chain([spec.kernel.clone(), spec.initramfs.clone(), "/dev/urandom".into()]).collect();
-    confine::apply(&Profile::Emulator { program_folder, readable, writable: paths(false).collect() })?;
+    let readable = paths(false).chain([spec.kernel.clone(), spec.initramfs.clone(), "/dev/urandom".into()]).collect();
+    confine::apply(&Profile::Emulator { program_folder, readable, writable: paths(true).collect() })?;
     Err(command.exec()).context("cannot run QEMU")
 }
 

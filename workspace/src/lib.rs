@@ -28,6 +28,7 @@ mod tree;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 
@@ -43,6 +44,7 @@ pub use crate::remotes::{Remote, Remotes};
 pub use crate::save::Saved;
 pub use crate::seed::{LAYER_SCRIPT, Layer, Seed};
 pub use crate::selection::Selection;
+use crate::settings::Settings;
 pub use crate::share::ShareRules;
 pub use crate::snapshot::Snapshot;
 
@@ -100,13 +102,18 @@ pub struct Workspace {
     folder: PathBuf,
     private: Git,
     pub limits: Limits,
+    /// The guest's fingerprint of the project as it went in.
+    untouched: OnceLock<u64>,
+    settings: OnceLock<Settings>,
 }
 
 impl Workspace {
     /// Makes a private repository in `folder`, and records the project as it is now.
     pub fn create(project: Project, selection: Selection, folder: &Path) -> Result<(Self, Snapshot), Error> {
         let private = git::create_private(folder, &project)?;
-        let mut snapshot = Snapshot::take(&project, &selection, folder)?;
+        let (snapshot, settings) =
+            both(|| Snapshot::take(&project, &selection, folder), || Settings::read(&project, folder));
+        let (mut snapshot, settings) = (snapshot?, settings?);
         selection.check_history(&private, &snapshot.tips())?;
         let mut inner = Vec::new();
         for path in std::mem::take(&mut snapshot.repositories) {
@@ -132,7 +139,7 @@ impl Workspace {
             shared: false,
             shared_inner: Vec::new(),
         };
-        let mut workspace = Self { state, folder: folder.into(), private, limits: Limits::default() };
+        let mut workspace = Self { settings: settings.into(), ..Self::open(state, folder)? };
         workspace.state.untracked = untracked(&workspace.changes(&snapshot.staged, &snapshot.work)?);
         Ok((workspace, snapshot))
     }
@@ -154,6 +161,8 @@ impl Workspace {
             state,
             folder: folder.into(),
             limits: Limits::default(),
+            untouched: OnceLock::new(),
+            settings: OnceLock::new(),
         })
     }
 
@@ -179,6 +188,14 @@ impl Workspace {
         }
         Ok(())
     }
+}
+
+/// Runs two things at once. Most of a start's time on the host goes to waiting for git.
+fn both<A, B: Send>(first: impl FnOnce() -> A, second: impl FnOnce() -> B + Send) -> (A, B) {
+    std::thread::scope(|scope| {
+        let second = scope.spawn(second);
+        (first(), second.join().expect("the thread does not panic"))
+    })
 }
 
 fn inner_folder(folder: &Path, index: usize) -> PathBuf {

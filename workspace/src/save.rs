@@ -11,7 +11,7 @@ use vmrun_protocol::{DISK_FOLDER, LAYERS_FOLDER, SANDBOX_FROM_TOOLS, SHARED_GIT_
 
 use crate::git::{Oid, os_string, revisions};
 use crate::seed::INDEX_SETTINGS;
-use crate::{Error, Workspace};
+use crate::{Error, State, Workspace};
 
 const SAVE_SCRIPT: &str = include_str!("../guest/save.sh");
 const MAX_RECORDS: usize = 10_000;
@@ -36,9 +36,24 @@ impl Saved {
     }
 }
 
+impl State {
+    /// Records what a save would find in a guest that has changed nothing.
+    fn save_as_given(&mut self) {
+        let (head, tree) = (self.head.clone(), self.baseline.clone());
+        self.saved = Some(Saved { head, tree, tips: Vec::new(), nested: Vec::new() });
+        self.inner.iter_mut().for_each(Self::save_as_given);
+    }
+}
+
 impl Workspace {
     /// Saves the guest's project. Gives `false` if it has been deleted, and then the last save still stands.
     pub fn save(&mut self, guest: &dyn Runner) -> Result<bool, Error> {
+        if let Some(&untouched) = self.untouched.get()
+            && guest.fingerprint(self.state.project.root())? == Some(untouched)
+        {
+            self.state.save_as_given();
+            return Ok(true);
+        }
         let state = &self.state;
         let arguments = [
             self.path_from_tools(""),

@@ -50,6 +50,8 @@ pub struct Seed {
     pub files: Vec<File>,
     /// What to pack. `None` when the layer is up to date, and the guest has no git to run.
     revisions: Option<Vec<u8>>,
+    /// The tree that the layer has, if there is one.
+    checked_out: Option<Oid>,
     /// The trees of the work tree, the index, and any ignored files that were asked for.
     trees: Vec<Oid>,
     inner: Vec<Seed>,
@@ -112,7 +114,8 @@ impl Workspace {
         let is_current = layer.is_some_and(|layer| layer.tips == tips && trees.iter().all(|tree| *tree == layer.tree));
         let known = layer.iter().flat_map(|layer| layer.tips.iter().chain([&layer.tree]));
         let revisions = (!is_current).then(|| revisions(tips.iter().chain(&trees), known));
-        let mut seed = Seed { files: self.git_files(snapshot)?, revisions, trees, inner: Vec::new() };
+        let checked_out = layer.map(|layer| layer.tree.clone());
+        let mut seed = Seed { files: self.git_files(snapshot)?, revisions, checked_out, trees, inner: Vec::new() };
         for (index, snapshot) in snapshot.inner.iter().enumerate() {
             let mut inner = self.inner(index)?.seed(snapshot, None)?;
             seed.files.append(&mut inner.files);
@@ -123,13 +126,23 @@ impl Workspace {
 
     /// Brings a new guest's project up to date, before any of the project's own code runs.
     pub fn enter(&self, seed: &Seed, guest: &dyn Runner) -> Result<(), Error> {
+        self.send_changes(seed, guest)?;
+        if let Some(fingerprint) = guest.fingerprint(self.state.project.root())? {
+            let _ = self.untouched.set(fingerprint);
+        }
+        Ok(())
+    }
+
+    fn send_changes(&self, seed: &Seed, guest: &dyn Runner) -> Result<(), Error> {
         if let Some(revisions) = &seed.revisions {
-            let arguments =
-                [self.path_from_tools("")].into_iter().chain(seed.trees.iter().map(|tree| tree.as_str().into()));
+            let checked_out = seed.checked_out.as_ref().map_or("", Oid::as_str);
+            let arguments = [self.path_from_tools(""), checked_out.into()]
+                .into_iter()
+                .chain(seed.trees.iter().map(|tree| tree.as_str().into()));
             let command = Command::script(ENTER_SCRIPT, arguments, User::Agent, View::Tools);
             self.with_pack(revisions, |pack| guest.run(command, pack, &mut io::sink()))?;
         }
-        seed.inner.iter().enumerate().try_for_each(|(index, seed)| self.inner(index)?.enter(seed, guest))
+        seed.inner.iter().enumerate().try_for_each(|(index, seed)| self.inner(index)?.send_changes(seed, guest))
     }
 
     /// The project's path under the guest's folder `prefix`, as vmrun's own tools see it.

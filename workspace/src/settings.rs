@@ -1,14 +1,25 @@
 //! The user's git configuration, of which the guest gets a short list of keys.
 
+use std::path::Path;
+
 use crate::git::{os_string, quote, records};
 use crate::seed::INDEX_SETTINGS;
-use crate::{Error, Workspace};
+use crate::{Error, Project, Workspace};
 
 pub struct Settings(Vec<(Vec<u8>, Vec<u8>)>);
 
 impl Settings {
-    pub fn of_user(workspace: &Workspace) -> Result<Self, Error> {
-        let listed = workspace.state.project.git(&workspace.folder)?.call(["config", "--list", "-z"]).output()?;
+    /// They are read once for each time that the workspace is opened.
+    pub fn of_user(workspace: &Workspace) -> Result<&Self, Error> {
+        match workspace.settings.get() {
+            Some(settings) => Ok(settings),
+            None => Self::read(&workspace.state.project, &workspace.folder)
+                .map(|read| workspace.settings.get_or_init(|| read)),
+        }
+    }
+
+    pub fn read(project: &Project, private: &Path) -> Result<Self, Error> {
+        let listed = project.git(private)?.call(["config", "--list", "-z"]).output()?;
         let entries = records(&listed).map(|record| {
             let mut parts = record.splitn(2, |&byte| byte == b'\n').map(<[u8]>::to_vec);
             (parts.next().unwrap_or_default(), parts.next().unwrap_or_else(|| b"true".into()))

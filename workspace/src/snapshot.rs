@@ -7,7 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use crate::git::{Git, Oid, os_string, records};
-use crate::{Error, Project, Selection, names};
+use crate::{Error, Project, Selection, both, names};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Snapshot {
@@ -54,10 +54,21 @@ impl Snapshot {
         let user = project.git(private)?;
         let options =
             ["--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames", "--untracked-files=all"];
-        let status = parse_status(
-            &user.call([&["status", "--ignore-submodules=dirty"], &options[..]].concat()).output()?,
-            selection,
-        )?;
+        let status = user.call([&["status", "--ignore-submodules=dirty"], &options[..]].concat()).output()?;
+        let status = parse_status(&status, selection)?;
+        let Some(head) = status.head.clone() else { return Self::of_files(project, selection, private, status) };
+        let upstream = status.upstream.clone();
+        let (snapshot, refs) = both(
+            || Self::of_files(project, selection, private, status),
+            || list_refs(&user, &head, upstream.as_deref()),
+        );
+        let mut snapshot = snapshot?;
+        snapshot.read_refs(&refs?)?;
+        Ok(snapshot)
+    }
+
+    fn of_files(project: &Project, selection: &Selection, private: &Path, status: Status) -> Result<Self, Error> {
+        let user = project.git(private)?;
 
         // The user's configuration says how files become objects, but the objects and the index are ours.
         let scratch = tempfile::tempdir_in(private)?;
@@ -84,14 +95,14 @@ impl Snapshot {
         let remaining = update(Some(&staged), &["--force-remove", "--stdin"], &status.deleted)?;
         let work = update(Some(&remaining), &["--stdin"], &status.unstaged)?;
 
-        let Status { head, branch, upstream, secrets, nested, .. } = status;
+        let Status { head, branch, secrets, nested, .. } = status;
         let branch = if project.is_repository() { branch } else { Some(b"main".into()) };
         let ignored = included_tree(&user, &git.with("GIT_INDEX_FILE", scratch.path().join("ignored")), selection)?;
         let (mut repositories, empty_submodules): (Vec<_>, _) =
             submodules(project, &user)?.into_iter().partition(|path| Project::is_really_at(&project.root().join(path)));
         repositories.extend(nested);
         repositories.retain(|path| !selection.hides(path.as_bytes()));
-        let mut snapshot = Self {
+        Ok(Self {
             head,
             head_tree,
             branch,
@@ -105,11 +116,7 @@ impl Snapshot {
             refs: Vec::new(),
             remote_heads: Vec::new(),
             inner: Vec::new(),
-        };
-        if snapshot.head.is_some() {
-            snapshot.read_refs(&user, upstream.as_deref())?;
-        }
-        Ok(snapshot)
+        })
     }
 
     /// Takes in the snapshot of the repository at `path`, with what it has to tell the user.
@@ -133,13 +140,7 @@ impl Snapshot {
         tips
     }
 
-    fn read_refs(&mut self, user: &Git, upstream: Option<&[u8]>) -> Result<(), Error> {
-        let list = || user.call(["for-each-ref", "--format=%(objectname) %(refname) %(symref)"]);
-        let mut remotes = list().arg("refs/remotes/*/HEAD");
-        if let Some(upstream) = upstream {
-            remotes = remotes.arg(os_string(&[b"refs/remotes/", upstream].concat()));
-        }
-        let listed = [list().arg("--merged=HEAD").arg("refs/tags").output()?, remotes.output()?].concat();
+    fn read_refs(&mut self, listed: &[u8]) -> Result<(), Error> {
         for line in listed.split(|&byte| byte == b'\n') {
             let [oid, name, target] = line.split(|&byte| byte == b' ').collect::<Vec<_>>()[..] else { continue };
             if !target.is_empty() {
@@ -151,6 +152,18 @@ impl Snapshot {
         self.refs.dedup();
         Ok(())
     }
+}
+
+/// The tags in the history of `head`, and the remotes' default and upstream branches.
+fn list_refs(user: &Git, head: &Oid, upstream: Option<&[u8]>) -> Result<Vec<u8>, Error> {
+    let list = || user.call(["for-each-ref", "--format=%(objectname) %(refname) %(symref)"]);
+    let mut remotes = list().arg("refs/remotes/*/HEAD");
+    if let Some(upstream) = upstream {
+        remotes = remotes.arg(os_string(&[b"refs/remotes/", upstream].concat()));
+    }
+    let (tags, remotes) =
+        both(|| list().arg(format!("--merged={head}")).arg("refs/tags").output(), || remotes.output());
+    Ok([tags?, remotes?].concat())
 }
 
 /// `git` has an empty index of its own.

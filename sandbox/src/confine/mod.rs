@@ -20,6 +20,8 @@ const LANDLOCK: ABI = ABI::V6;
 pub enum Profile {
     /// Makes no socket but pairs, and opens nothing but what is in these folders, each with whether it may write.
     Vmm { shared: Vec<(OsString, bool)> },
+    /// Opens nothing, and may read the state of its machine.
+    Templater,
     /// Opens nothing, and makes only TCP sockets.
     Gateway,
     /// QEMU opens its files by name, so it may open just those.
@@ -29,7 +31,19 @@ pub enum Profile {
 /// Must be called while the process has one thread. A protection that does not take effect is an error.
 pub fn apply(profile: &Profile) -> Result<()> {
     require_landlock(restrict_files(profile).context("cannot apply Landlock")?)?;
-    seccompiler::apply_filter_all_threads(&syscalls::filter(profile)?)
+    add_filter(&syscalls::filter(profile, false)?)
+}
+
+/// As [`apply`], but the process may set a machine's state until `restore` returns.
+pub fn apply_and_restore<T>(profile: &Profile, restore: impl FnOnce() -> Result<T>) -> Result<T> {
+    require_landlock(restrict_files(profile).context("cannot apply Landlock")?)?;
+    add_filter(&syscalls::filter(profile, true)?)?;
+    let restored = restore()?;
+    add_filter(&syscalls::end_of_restoring()?).map(|()| restored)
+}
+
+fn add_filter(filter: &seccompiler::BpfProgram) -> Result<()> {
+    seccompiler::apply_filter_all_threads(filter)
         .map_err(|error| advise(format!("cannot apply seccomp: {error}"), "use a kernel with CONFIG_SECCOMP_FILTER"))
 }
 
@@ -50,7 +64,7 @@ fn restrict_files(profile: &Profile) -> Result<RulesetStatus> {
         Ok(())
     };
     match profile {
-        Profile::Gateway => {}
+        Profile::Gateway | Profile::Templater => {}
         Profile::Vmm { shared } => {
             let never = AccessFs::Execute | AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev;
             for (folder, writable) in shared {

@@ -52,10 +52,17 @@ const EMULATOR: &[c_long] = &[
 
 const KVM_RUN: u32 = 0xae80;
 
+/// The numbers of the KVM calls in `vmm/src/kvm/x86/state.rs`, from `linux/kvm.h`. Both lists start with
+/// `CHECK_EXTENSION` and `GET_TSC_KHZ`. Then they get or set the interrupt controllers, the clock, the registers, the
+/// special ones, MSRs, the APIC, the activity, events, debug registers, the XSAVE area and its control registers.
+const KVM_SAVING: [u32; 13] = [0x03, 0xa3, 0x62, 0x7c, 0x81, 0x83, 0x88, 0x8e, 0x98, 0x9f, 0xa1, 0xa4, 0xa6];
+const KVM_RESTORING: [u32; 13] = [0x03, 0xa3, 0x63, 0x7b, 0x82, 0x84, 0x89, 0x8f, 0x99, 0xa0, 0xa2, 0xa5, 0xa7];
+
 /// Conditions that must all hold: an argument, a mask, and the value that it must give.
 type Rule<'a> = &'a [(u8, u32, u32)];
 
-pub fn filter(profile: &Profile) -> Result<BpfProgram> {
+/// With `restoring`, the process can do a little more, until it adds [`end_of_restoring`].
+pub fn filter(profile: &Profile, restoring: bool) -> Result<BpfProgram> {
     let is = |argument: u8, value: c_int| (argument, u32::MAX, value.cast_unsigned());
     let no_execute: Rule<'_> = &[(2, PROT_EXEC.cast_unsigned(), 0)];
     let thread = CLONE_THREAD.cast_unsigned();
@@ -63,7 +70,7 @@ pub fn filter(profile: &Profile) -> Result<BpfProgram> {
     let non_blocking = [(1, u32::MAX, u32::try_from(FIONBIO)?)];
     let tcp = [AF_INET, AF_INET6].map(|family| [is(0, family), (1, 0xf, SOCK_STREAM.cast_unsigned()), is(2, 0)]);
 
-    let mut allowed = Allowed::default();
+    let mut allowed = Calls::default();
     allowed.always(COMMON);
     allowed.when(SYS_clone, &[&[(0, thread, thread)]])?;
     allowed.when(SYS_fcntl, &commands.each_ref().map(|rule| &rule[..]))?;
@@ -73,7 +80,16 @@ pub fn filter(profile: &Profile) -> Result<BpfProgram> {
     allowed.when(SYS_prctl, &[&[is(0, PR_SET_NAME)]])?;
     allowed.when(SYS_mmap, &[no_execute])?;
     allowed.when(SYS_mprotect, &[no_execute])?;
+    if restoring {
+        allowed.kvm_calls(&KVM_RESTORING)?;
+        allowed.when(SYS_prctl, &[&[is(0, PR_SET_NO_NEW_PRIVS)]])?;
+        allowed.always(&[SYS_seccomp]);
+    }
     match profile {
+        Profile::Templater => {
+            allowed.kvm_calls(&KVM_SAVING)?;
+            allowed.running_a_machine()?;
+        }
         Profile::Vmm { shared } => {
             if !shared.is_empty() {
                 allowed.always(READING_SHARES);
@@ -81,10 +97,7 @@ pub fn filter(profile: &Profile) -> Result<BpfProgram> {
             if shared.iter().any(|(_, writable)| *writable) {
                 allowed.always(WRITING_SHARES);
             }
-            allowed.always(DISKS);
-            allowed.when(SYS_ioctl, &[&[(1, u32::MAX, KVM_RUN)]])?;
-            // A datagram socket could send to any named one, even as half of a pair.
-            allowed.when(SYS_socketpair, &[&[is(0, AF_UNIX), (1, 0xf, SOCK_STREAM.cast_unsigned())]])?;
+            allowed.running_a_machine()?;
         }
         Profile::Gateway => {
             allowed.always(GATEWAY);
@@ -100,12 +113,33 @@ pub fn filter(profile: &Profile) -> Result<BpfProgram> {
     Ok(SeccompFilter::new(allowed.0, otherwise, SeccompAction::Allow, TargetArch::x86_64)?.try_into()?)
 }
 
-#[derive(Default)]
-struct Allowed(BTreeMap<c_long, Vec<SeccompRule>>);
+/// Takes back what restoring needed. A call must pass every filter that a process has.
+pub fn end_of_restoring() -> Result<BpfProgram> {
+    let mut refused = Calls::default();
+    refused.kvm_calls(&KVM_RESTORING)?;
+    refused.always(&[SYS_seccomp]);
+    let refusal = SeccompAction::Errno(ENOSYS.cast_unsigned());
+    Ok(SeccompFilter::new(refused.0, SeccompAction::Allow, refusal, TargetArch::x86_64)?.try_into()?)
+}
 
-impl Allowed {
+#[derive(Default)]
+struct Calls(BTreeMap<c_long, Vec<SeccompRule>>);
+
+impl Calls {
     fn always(&mut self, calls: &[c_long]) {
         self.0.extend(calls.iter().map(|&call| (call, Vec::new())));
+    }
+
+    fn running_a_machine(&mut self) -> Result<()> {
+        self.always(DISKS);
+        self.when(SYS_ioctl, &[&[(1, u32::MAX, KVM_RUN)]])?;
+        // A datagram socket could send to any named one, even as half of a pair.
+        self.when(SYS_socketpair, &[&[(0, u32::MAX, AF_UNIX.cast_unsigned()), (1, 0xf, SOCK_STREAM.cast_unsigned())]])
+    }
+
+    /// The upper half of a request holds only the size and direction of its argument.
+    fn kvm_calls(&mut self, numbers: &[u32]) -> Result<()> {
+        numbers.iter().try_for_each(|number| self.when(SYS_ioctl, &[&[(1, 0xffff, 0xae00 | number)]]))
     }
 
     /// The kernel reads these arguments as 32 bits, so only those are compared.

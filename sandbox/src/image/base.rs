@@ -66,6 +66,7 @@ impl Images<'_> {
             initramfs: Some(root),
             network: Some(channel),
             files: vec![File::new("/run/vmrun/ca.pem", network.trust.bundle.clone(), User::Root)],
+            is_common: false,
         };
         let builder = Builder::start(self, &kernel, draft, needs)?;
 

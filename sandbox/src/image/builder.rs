@@ -31,6 +31,8 @@ pub struct Needs {
     pub initramfs: Option<PathBuf>,
     pub network: Option<OwnedFd>,
     pub files: Vec<vmrun_protocol::File>,
+    /// Whether such a builder is started often enough to be worth a template.
+    pub is_common: bool,
 }
 
 pub struct Builder {
@@ -47,8 +49,9 @@ impl Builder {
         let has_base = needs.disks.iter().any(|disk| disk.serial == disk::BASE);
         // A build is shared by later sandboxes, so the size that was chosen for this one does not apply.
         let memory_mib = u32::try_from(((crate::settings::host_memory() >> 20) / 2).min(2048))? & !1;
+        let templates = images.hardware.templates.clone().filter(|_| needs.is_common);
         let mut machine = Machine::boot(Boot {
-            hardware: &Hardware { memory_mib, ..images.hardware.clone() },
+            hardware: &Hardware { memory_mib, templates, ..images.hardware.clone() },
             kernel: images.store.blob(&kernel.image),
             initramfs: needs.initramfs.into_iter().chain([images.store.blob(&kernel.modules)]).collect(),
             disks: needs.disks,
@@ -74,7 +77,12 @@ impl Builder {
         let path = draft.folder().join("scratch");
         copy_sparse(&images.blank_disk(base)?, &path)?;
         let disks = vec![Disk { serial: disk::WRITABLE.into(), path, access: Access::Scratch }];
-        Self::on_base(images, base, draft, Needs { output_bytes: LAYER_ROOM_BYTES, disks, ..Needs::default() })
+        Self::on_base(
+            images,
+            base,
+            draft,
+            Needs { output_bytes: LAYER_ROOM_BYTES, disks, is_common: true, ..Needs::default() },
+        )
     }
 
     pub fn run(&mut self, command: Command, input: &mut (dyn Read + Send), on_line: impl FnMut(&str)) -> Result<()> {

@@ -58,7 +58,7 @@ pub fn read<T: DeserializeOwned>(file: &File, ram: &GuestRam) -> Result<T, Error
     let (state, runs): (T, Runs) = postcard::from_bytes(&encoded).doing("decode the template")?;
 
     let end = runs.iter().try_fold(RAM_OFFSET, |end, &(_, length)| end.checked_add(length as u64));
-    if end != Some(file.metadata().doing("read the template")?.len()) {
+    if end != Some(rustix::fs::seek(file, rustix::fs::SeekFrom::End(0)).doing("read the template")?) {
         return Err(Error::BadTemplate("its length is wrong"));
     }
     let mut offset = RAM_OFFSET;
