@@ -80,7 +80,7 @@ pub struct VsockChannels {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stop {
     PowerOff,
-    /// A reboot, a kernel panic or a triple fault.
+    /// A reboot or a kernel panic.
     Reset,
 }
 

@@ -7,6 +7,7 @@
 
 mod apply;
 mod branch;
+mod edits;
 mod flags;
 mod git;
 mod merge;

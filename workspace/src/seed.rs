@@ -48,7 +48,7 @@ impl Layer {
 pub struct Seed {
     /// For the guest's second stage to write.
     pub files: Vec<File>,
-    /// What to pack. `None` when the layer is up to date, and the guest has no git to run.
+    /// What to pack. `None` when the layer and `files` are all that it takes, and the guest has no git to run.
     revisions: Option<Vec<u8>>,
     /// The tree that the layer has, if there is one.
     checked_out: Option<Oid>,
@@ -111,11 +111,13 @@ impl Workspace {
     pub fn seed(&self, snapshot: &Snapshot, layer: Option<&Layer>) -> Result<Seed, Error> {
         let tips = snapshot.tips();
         let trees: Vec<_> = [&snapshot.work, &snapshot.staged].into_iter().chain(&snapshot.ignored).cloned().collect();
-        let is_current = layer.is_some_and(|layer| layer.tips == tips && trees.iter().all(|tree| *tree == layer.tree));
+        let only_edits = layer.is_some_and(|layer| layer.tips == tips && layer.tree == snapshot.staged);
+        let edits = if only_edits && snapshot.ignored.is_none() { self.plain_edits(snapshot)? } else { None };
         let known = layer.iter().flat_map(|layer| layer.tips.iter().chain([&layer.tree]));
-        let revisions = (!is_current).then(|| revisions(tips.iter().chain(&trees), known));
+        let revisions = edits.is_none().then(|| revisions(tips.iter().chain(&trees), known));
         let checked_out = layer.map(|layer| layer.tree.clone());
         let mut seed = Seed { files: self.git_files(snapshot)?, revisions, checked_out, trees, inner: Vec::new() };
+        seed.files.extend(edits.into_iter().flatten());
         for (index, snapshot) in snapshot.inner.iter().enumerate() {
             let mut inner = self.inner(index)?.seed(snapshot, None)?;
             seed.files.append(&mut inner.files);

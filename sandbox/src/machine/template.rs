@@ -117,7 +117,7 @@ mod tests {
         fn new() -> Self {
             let folder = tempfile::tempdir().unwrap();
             let [kernel, base, project] = ["kernel", "base", "project"].map(|name| folder.path().join(name));
-            [&kernel, &base].map(|path| fs::write(path, "1").unwrap());
+            fs::write(&kernel, "1").and_then(|()| fs::write(&base, "1")).unwrap();
             let disks = vec![
                 Disk { serial: "base".into(), path: base, access: Access::Mapped },
                 Disk { serial: "project".into(), path: project, access: Access::ReadOnly },

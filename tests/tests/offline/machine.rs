@@ -3,7 +3,8 @@
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 
-use vmrun_tests::user::User;
+use vmrun_tests::user::{User, setting};
+use vmrun_tests::{eventually, processes};
 
 #[test]
 fn v7_it_has_several_cpus_much_memory_and_the_promised_tools() {
@@ -43,17 +44,69 @@ fn a_guest_that_panics_or_cannot_boot_gives_the_end_of_its_log() {
 }
 
 #[test]
-fn r14_space_that_the_guest_frees_goes_back_to_the_host() {
+fn r14_v6_space_and_memory_that_the_guest_frees_go_back_to_the_host() {
     let user = User::with_folder();
-    let script = "head -c 200M /dev/urandom > ~/large; sync; echo written; read -r; rm ~/large; sync; read -r";
+    let script = "head -c 200M /dev/zero | tr '\\0' x > ~/large; sync; echo written; read -r; rm ~/large; sync; read -r
+                  head -c 200M /dev/zero > ~/last; sync; rm ~/last";
     let mut vmrun = user.spawn(&["run", "--name", "space", "--", "bash", "-ec", script]);
     assert_eq!(vmrun.line(), "written");
     let used_mib = || user.sandboxes()[0].join("disk").metadata().unwrap().blocks() / 2048;
-    assert!(used_mib() >= 200);
+    let machine =
+        processes::descendants(vmrun.child.id()).into_iter().find(|process| process.runs_the_guest()).unwrap();
+    let own_mib = || machine.status("RssAnon").unwrap().trim_end_matches(" kB").parse::<u64>().unwrap() >> 10;
+    let (full_disk, full_memory) = (used_mib(), own_mib());
+    assert!(full_disk >= 200);
     let mut stdin = vmrun.child.stdin.take().unwrap();
     writeln!(stdin).unwrap();
-    // The guest's ext4 discards in the background.
-    vmrun_tests::eventually("the space to come back", || (used_mib() < 20).then_some(()));
+    // The guest discards blocks and reports pages in the background. The emulated engine has no balloon.
+    eventually("the space to come back", || (used_mib() < 20).then_some(()));
+    if is_kvm() {
+        eventually("the memory to come back", || (own_mib() + 30 < full_memory).then_some(()));
+    }
     writeln!(stdin).unwrap();
     vmrun.finish().ok();
+    assert!(used_mib() < 20, "{} MiB are left after powering off", used_mib());
+}
+
+fn is_kvm() -> bool {
+    setting("VMRUN_TEST_ENGINE") == "kvm"
+}
+
+/// The size of memory is this test's own, and so is its template. The emulated engine must not use one.
+#[test]
+fn s1_s2_s3_s4_v5_clones_share_nothing_and_a_damaged_template_is_never_run() {
+    let user = User::with_folder();
+    let script = r#"
+        test ! -e /dev/shm/canary; echo "canary-of-a-$((1 + 1))nd-clone" > /dev/shm/canary
+        head -c 16 /dev/urandom | od -An -tx8; cat /proc/sys/kernel/random/boot_id; date +%s
+        sudo dd if=/dev/vmrun/base bs=4k count=1 iflag=direct status=none | sha256sum
+        sudo dd if=/dev/urandom of=/dev/vmrun/base bs=512 count=1 oflag=direct status=none 2>/dev/null || true
+        read -r"#;
+    let start = || {
+        let seconds = || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
+        let (before, mut vmrun) = (seconds(), user.spawn(&["run", "--memory", "600M", "--", "bash", "-ec", script]));
+        let [random, boot_id, clock, base] = [(); 4].map(|()| vmrun.line());
+        assert!((before..=seconds()).contains(&clock.parse().unwrap()));
+        let machine = processes::descendants(vmrun.child.id()).into_iter().find(|process| process.runs_the_guest());
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", machine.unwrap().id)).unwrap();
+        let template = maps
+            .lines()
+            .find(|line| line.contains("/templates/"))
+            .map(|line| line[line.find('/').unwrap()..].to_owned());
+        writeln!(vmrun.child.stdin.take().unwrap()).unwrap();
+        vmrun.finish().ok();
+        (template, random, boot_id, base)
+    };
+    let (first, second) = (start(), start());
+    assert!(first.1 != second.1 && first.2 != second.2 && first.3 == second.3, "{first:?} {second:?}");
+    assert_eq!((first.0.is_some(), &first.0), (is_kvm(), &second.0));
+    let Some(template) = first.0 else { return };
+    assert_eq!(processes::file_holds(template.as_ref(), ["canary-of-a-2nd", "Linux version"]), [false, true]);
+
+    // With its time put back, the file looks whole until the VMM reads it.
+    user.shell(&format!(
+        "t='{template}'; touch -r \"$t\" ~/time; chmod u+w \"$t\"; truncate -s -4096 \"$t\"; touch -r ~/time \"$t\""
+    ));
+    assert_eq!(start().0, None);
+    assert!(!std::path::Path::new(&template).exists());
 }

@@ -41,6 +41,23 @@ fn a_later_start_adds_what_changed_to_the_cached_layer() {
 }
 
 #[test]
+fn an_unchanged_project_runs_no_git_inside_and_the_least_change_comes_back() {
+    let user = User::with_repository();
+    user.shell("echo draft > draft.txt");
+    // Every save by git makes this folder.
+    let script =
+        "cat draft.txt; echo outside > ~/file; read -r; test ! -e /run/vmrun/disk/saves; ls .git/objects/pack | wc -l
+                  echo FIRST | dd of=notes.txt conv=notrunc status=none";
+    let mut vmrun = user.spawn(&["run", "--name", "still", "--", "bash", "-ec", script]);
+    assert_eq!(vmrun.line(), "draft");
+    assert_eq!(user.vmrun(&["diff", "--json"]).ok(), "[]");
+    writeln!(vmrun.child.stdin.take().unwrap()).unwrap();
+    // There is only the layer's pack, with its two indexes.
+    assert_eq!(vmrun.finish().ok(), "3");
+    assert_eq!(user.shell("git show vmrun/still:notes.txt"), "FIRST");
+}
+
+#[test]
 fn diff_apply_and_sync_work_on_a_running_sandbox_and_on_a_stopped_one() {
     let user = User::with_repository();
     user.shell("echo /cache > .gitignore; seq 9 > list; git add .; git commit -qm list; mkdir cache; echo warm > cache/x; echo x > private");

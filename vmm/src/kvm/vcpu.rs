@@ -87,7 +87,8 @@ fn run(vcpu: &mut VcpuFd, is_first: bool, bus: &Bus, pausing: &AtomicBool) -> Re
                     return Ok(Some(stop));
                 }
             }
-            Ok(VcpuExit::Shutdown | VcpuExit::SystemEvent(..)) => return Ok(Some(Stop::Reset)),
+            Ok(VcpuExit::Shutdown) => return Err(Error::Vcpu("a triple fault".into())),
+            Ok(VcpuExit::SystemEvent(..)) => return Ok(Some(Stop::Reset)),
             Ok(VcpuExit::Intr) => {}
             Ok(other) => return Err(Error::Vcpu(format!("{other:x?}"))),
             Err(error) if error.errno() == libc::EINTR && pausing.load(Ordering::SeqCst) => return Ok(None),

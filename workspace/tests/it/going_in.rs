@@ -176,3 +176,26 @@ fn r6_files_that_are_only_pointers_inside_are_listed() {
     world.host("mkdir .git/lfs");
     assert_eq!(world.start().snapshot.pointers, ["big.bin"]);
 }
+
+#[test]
+fn only_plain_edits_go_in_as_files() {
+    let crlf = r"git config core.autocrlf true; printf 'x\r\n' > a";
+    for (edit, expected) in [
+        ("true", &[][..]),
+        ("echo x > a; mkdir d; echo y > d/new", &["x\n", "y\n"]),
+        ("echo x > a; rm b", &[]),
+        ("echo x > a; chmod +x a", &[]),
+        ("echo x > a; ln -s a link", &[]),
+        ("echo x > a; git add a", &[]),
+        ("head -c 3M /dev/zero > a", &[]),
+        (crlf, &[]),
+    ] {
+        let world = World::new(&format!("{ONE_COMMIT}; {edit}"));
+        let sandbox = world.start();
+        let layer = sandbox.workspace.layer(&sandbox.snapshot).unwrap();
+        let mut files = sandbox.workspace.seed(&sandbox.snapshot, layer.as_ref()).unwrap().files;
+        files.retain(|file| !std::path::Path::new(&file.path).starts_with(world.project.join(".git")));
+        let contents: Vec<_> = files.iter().map(|file| String::from_utf8_lossy(&file.contents)).collect();
+        assert_eq!(contents, expected, "{edit}");
+    }
+}

@@ -1,0 +1,102 @@
+//! Work inside a sandbox, which `work.sh` does and times by the guest's clock.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use vmrun_tests::mock::{Mock, authority_pem};
+
+use crate::report::row;
+use crate::rivals::{OUR_SIZE, Rivals, THEIR_SIZE, output};
+
+const SCRIPT: &str = include_str!("work.sh");
+/// What microsandbox's guests call the host's loopback.
+const PEERS_HOST: &str = "host.microsandbox.internal";
+
+fn ours(rivals: &Rivals, project: &str, options: &str) -> Command {
+    rivals.vmrun(project, &format!("run {OUR_SIZE} {options}"))
+}
+
+fn theirs(rivals: &Rivals, options: &str) -> Command {
+    rivals.msb(&format!("run {THEIR_SIZE} --no-stdin base {options}"))
+}
+
+fn with_script(mut command: Command, job: &str, rounds: usize, argument: &str) -> Command {
+    command.args(["--", "bash", "-c", SCRIPT, "bench", job, &rounds.to_string(), argument]);
+    command
+}
+
+/// Runs a job in both sandboxes, and shows a row for each thing that it timed.
+fn compare(place: &str, ours: Command, theirs: &str) {
+    let ours = output(&mut { ours });
+    let figures = |text: &str, title: &str| -> Vec<f64> {
+        let values = text.lines().filter_map(|line| line.strip_prefix(title)?.strip_prefix('\t'));
+        values.map(|microseconds| microseconds.trim().parse::<f64>().unwrap() / 1e3).collect()
+    };
+    let mut shown = Vec::new();
+    for (title, _) in ours.lines().filter_map(|line| line.split_once('\t')) {
+        if !shown.contains(&title) {
+            row(&format!("{title}{place}, ms"), &figures(&ours, title), &figures(theirs, title));
+            shown.push(title);
+        }
+    }
+}
+
+pub fn disk(rivals: &Rivals) {
+    let job = |command| with_script(command, "disk", rivals.rounds, "/archive/files.tar");
+    let peer = output(&mut job(theirs(rivals, "-v ../archive:/archive")));
+    compare("", job(ours(rivals, "small", "--mount ../archive:/archive")), &peer);
+}
+
+pub fn files(rivals: &Rivals) {
+    let job = |command| with_script(command, "files", rivals.rounds, "");
+    let peer = output(&mut job(theirs(rivals, "-v ../large:/work -w /work")));
+    compare(": our clone, its share", job(ours(rivals, "large", "")), &peer);
+    compare(": both shares", job(ours(rivals, "large", "--share")), &peer);
+    let sandboxes = [ours(rivals, "small", "--share"), theirs(rivals, "-v ../small:/work -w /work")];
+    let [our_delays, their_delays] = sandboxes.map(|sandbox| edit_delays(rivals, sandbox));
+    row("until a host's edit shows on a share, ms", &our_delays, &their_delays);
+}
+
+/// From the host's write until the guest's word that it has read the new contents.
+fn edit_delays(rivals: &Rivals, sandbox: Command) -> Vec<f64> {
+    let edit = |round: usize| fs::write(rivals.folder.join("small/notes.txt"), format!("{}\n", "x".repeat(round + 1)));
+    edit(0).unwrap();
+    let mut child = with_script(sandbox, "watch", rivals.rounds, "notes.txt").stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    lines.next().unwrap().unwrap();
+    let delays = (1..=rivals.rounds).map(|round| {
+        std::thread::sleep(Duration::from_secs(1));
+        let start = Instant::now();
+        edit(round).and_then(|()| lines.next().unwrap()).unwrap();
+        start.elapsed().as_secs_f64() * 1e3
+    });
+    let delays = delays.collect();
+    assert!(child.wait().unwrap().success());
+    delays
+}
+
+/// The path of a request is the number of KiB to send.
+fn server(host: &str) -> Mock {
+    Mock::start(host, |request, reply| {
+        let kibibytes: usize = request.line.trim_start_matches("GET /").split('?').next().unwrap().parse().unwrap();
+        write!(reply, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\nconnection: close\r\n\r\n", kibibytes << 10)?;
+        let piece = vec![b'x'; kibibytes.min(64) << 10];
+        (0..kibibytes.div_ceil(64)).try_for_each(|_| reply.write_all(&piece))
+    })
+}
+
+pub fn network(rivals: &Rivals) {
+    let roots = rivals.folder.join("roots.pem");
+    fs::write(&roots, authority_pem()).unwrap();
+    let (our_server, their_server) = (server("bench.test"), server(PEERS_HOST));
+    let port = their_server.port;
+    let mut peer = theirs(rivals, &format!("--net host --tls-intercept --tls-intercept-port {port}"));
+    peer.arg("--tls-upstream-ca-cert").arg(&roots);
+    let peer = output(&mut with_script(peer, "network", rivals.rounds, &format!("https://{PEERS_HOST}:{port}")));
+    let options = format!("--allow bench.test --connect-to bench.test:443:127.0.0.1:{}", our_server.port);
+    let mut sandbox = ours(rivals, "small", &options);
+    sandbox.env("SSL_CERT_FILE", roots);
+    compare("", with_script(sandbox, "network", rivals.rounds, "https://bench.test"), &peer);
+}
