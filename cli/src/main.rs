@@ -7,6 +7,7 @@ mod copy;
 mod detach_keys;
 mod doctor;
 mod exchange;
+mod image;
 mod manage;
 mod net;
 mod output;
@@ -14,17 +15,20 @@ mod progress;
 mod report;
 mod say;
 mod settings;
+mod sign_in;
 mod start;
 mod summary;
 mod terminal;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
-use vmrun_sandbox::{Advice, Handle, Task};
+use clap::{CommandFactory, FromArgMatches, Parser};
+use vmrun_sandbox::agent::Agent;
+use vmrun_sandbox::{Advice, Folders, Handle, Task};
 
-use crate::arguments::{AgentStart, Arguments, Command, Sandbox};
+use crate::arguments::{AgentStart, Arguments, Command, Image, Sandbox};
 
 /// The exit code for a failure of vmrun itself, as `timeout` and `env` use it.
 const OWN_FAILURE: u8 = 125;
@@ -53,10 +57,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Gemini(start) => agent("gemini", start),
         Command::Kiro(start) => agent("kiro", start),
         Command::Opencode(start) => agent("opencode", start),
-        Command::Own(words) => match AgentStart::try_parse_from(&words) {
-            Ok(start) => agent(&words[0].to_string_lossy(), start),
-            Err(usage) => Ok(show_usage(&usage)),
-        },
+        Command::Own(words) => own_agent(&words),
         Command::Shell(options) => start::run(&options.wish(Task::Shell)),
         Command::Run { options, command } => start::run(&options.wish(Task::Run(command))),
         Command::Ls(json) => manage::list(json.json),
@@ -83,6 +84,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Secret(command) => settings::secret(command),
         Command::Trust { revoke } => settings::trust(revoke),
         Command::Config { name, json } => settings::show(name, json.json),
+        Command::Image(Image::Update { agents }) => image::update(agents),
         Command::Doctor(json) => doctor::run(json.json),
     }
 }
@@ -90,6 +92,19 @@ fn run(command: Command) -> Result<u8> {
 fn show_usage(usage: &clap::Error) -> u8 {
     let _ = usage.print();
     if usage.use_stderr() { OWN_FAILURE } else { 0 }
+}
+
+fn own_agent(words: &[OsString]) -> Result<u8> {
+    let name = words[0].to_string_lossy();
+    let parsed = match Agent::names(&Folders::of_user()?)?.iter().any(|known| *known == name) {
+        true => AgentStart::try_parse_from(words),
+        // It is a mistyped command, for which clap has suggestions.
+        false => {
+            let strict = Arguments::command().external_subcommand_value_parser(None).allow_external_subcommands(false);
+            strict.try_get_matches().and_then(|matches| AgentStart::from_arg_matches(&matches))
+        }
+    };
+    parsed.map_or_else(|usage| Ok(show_usage(&usage)), |start| agent(&name, start))
 }
 
 fn agent(name: &str, AgentStart { prompt, options, arguments }: AgentStart) -> Result<u8> {

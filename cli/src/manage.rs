@@ -41,12 +41,13 @@ pub fn list(as_json: bool) -> Result<u8> {
         entries.push(json!({
             "name": sandbox.name, "state": state, "created": record.created, "agent": record.agent, "project": project,
             "branch": branch, "dollars": dollars, "disk_bytes": disk, "unreturned": unreturned,
+            "holds_login": record.holds_login,
         }));
         rows.push([
             sandbox.name.to_string(),
             format!("{state}{detail}"),
             output::age(record.created),
-            record.agent.clone().unwrap_or("-".into()),
+            record.agent.clone().unwrap_or("-".into()) + if record.holds_login { ", token inside" } else { "" },
             branch.unwrap_or("-").into(),
             if record.agent.is_some() { output::dollars(dollars) } else { "-".into() },
             output::bytes(disk),

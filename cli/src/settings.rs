@@ -68,6 +68,7 @@ fn meaning(setting: &Shown) -> &'static str {
         "mount" | "include" => "shows those files of yours to the sandbox",
         "share" => "lets the sandbox change your files as it works",
         "allow-push" => "lets the sandbox push its branch with your login",
+        "guest-login" | "host-login" => "changes how the agent signs in to your account",
         "sign" => "signs the sandbox's commits with your key",
         "env" => "sets that variable for the agent",
         _ => "goes beyond your own setting",

@@ -5,33 +5,46 @@ use std::ffi::{OsStr, OsString};
 use anyhow::Result;
 use vmrun_protocol::process::Streams;
 use vmrun_sandbox::supervisor::{Connection, Report, Summary};
-use vmrun_sandbox::{Handle, Task, Wish, prepare};
+use vmrun_sandbox::{Handle, NoCredential, Task, Wish, prepare, timing};
 
 use crate::attach::{self, Part};
 use crate::progress::Bars;
-use crate::{output, say, summary, terminal};
+use crate::{output, say, sign_in, summary, terminal};
 
 pub fn run(wish: &Wish) -> Result<u8> {
     let progress = Bars::new();
-    let prepared = prepare(wish, &progress)?;
+    let prepared = match prepare(wish, &progress).map_err(anyhow::Error::downcast::<NoCredential>) {
+        Ok(prepared) => prepared,
+        Err(Ok(missing)) if wish.streams.stdin_is_terminal && wish.streams.stderr_is_terminal => {
+            sign_in::take_token(&missing.agent, &missing.choices).and_then(|()| prepare(wish, &progress))?
+        }
+        Err(Ok(missing)) => return Err(missing.choices.into()),
+        Err(Err(other)) => return Err(other),
+    };
     let (program, may_detach) = (prepared.program(), prepared.outlives_caller());
     let connection = Connection::open(prepared)?;
     progress.wait("Starting the sandbox");
     if wish.detached {
         return leave(connection, progress);
     }
-    follow(connection, Part::Owner { may_detach }, &program, progress)
+    let ended = follow(connection, Part::Owner { may_detach }, progress)?;
+    if let Some(summary) = ended.as_ref().filter(|_| wish.timed) {
+        timing::table([timing::take(), summary.timing.clone()].concat()).iter().for_each(|line| say::detail(line));
+    }
+    Ok(status(ended, &program))
 }
 
 pub fn attach(sandbox: &Handle) -> Result<u8> {
-    follow(sandbox.attach(terminal::streams())?, Part::Visitor, "the command".as_ref(), Bars::new())
+    Ok(status(follow(sandbox.attach(terminal::streams())?, Part::Visitor, Bars::new())?, "the command".as_ref()))
 }
 
 pub fn exec(sandbox: &Handle, mut command: Vec<OsString>) -> Result<u8> {
     command.extend(command.is_empty().then(|| "bash".into()));
     let streams = terminal::streams();
     match sandbox.exec(command.clone(), streams)? {
-        Some(connection) => follow(connection, Part::Owner { may_detach: false }, &command[0], Bars::new()),
+        Some(connection) => {
+            Ok(status(follow(connection, Part::Owner { may_detach: false }, Bars::new())?, &command[0]))
+        }
         None => run(&Wish::resume(&sandbox.name, Task::Errand(command), streams)),
     }
 }
@@ -68,19 +81,20 @@ pub fn bring_back(sandbox: &Handle) -> Result<()> {
     }
 }
 
-fn follow(connection: Connection, part: Part, program: &OsStr, progress: Bars) -> Result<u8> {
+/// Gives `None` if it detached.
+fn follow(connection: Connection, part: Part, progress: Bars) -> Result<Option<Summary>> {
     let name = connection.sandbox.name.clone();
-    let ended: Option<Summary> = attach::run(connection, part, &progress)?;
-    drop(progress);
-    Ok(match ended {
-        Some(summary) => summary::show(&summary, program),
-        None => {
-            // The cursor is wherever the guest left it.
-            say::end_line();
-            say::note(&format!("detached; {name} runs on. `vmrun attach {name}` returns to it"));
-            0
-        }
-    })
+    let ended = attach::run(connection, part, &progress)?;
+    if ended.is_none() {
+        // The cursor is wherever the guest left it.
+        say::end_line();
+        say::note(&format!("detached; {name} runs on. `vmrun attach {name}` returns to it"));
+    }
+    Ok(ended)
+}
+
+fn status(ended: Option<Summary>, program: &OsStr) -> u8 {
+    ended.map_or(0, |summary| summary::show(&summary, program))
 }
 
 /// Waits only until the command runs.

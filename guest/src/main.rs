@@ -10,6 +10,7 @@ mod children;
 mod clock;
 mod command;
 mod disks;
+mod fingerprint;
 mod freeze;
 mod network;
 mod shares;
@@ -60,6 +61,7 @@ fn answer(connection: Socket, children: &Arc<Children>) -> std::io::Result<()> {
         Request::AcceptGit => return network::ports::accept_git(&connection),
         Request::FollowClock => return clock::follow(&connection),
         Request::Freeze => return freeze::while_open(&connection),
+        Request::Fingerprint(folder) => return frame::write(&connection, &fingerprint::of(folder.as_ref())),
         Request::EndProcesses => {
             children.end_all();
             Ok(())
@@ -75,6 +77,7 @@ fn answer(connection: Socket, children: &Arc<Children>) -> std::io::Result<()> {
 
 fn power_off() {
     rustix::fs::sync();
+    disks::trim();
     if let Err(error) = reboot(RebootCommand::PowerOff) {
         eprintln!("init: cannot power off: {error}");
     }

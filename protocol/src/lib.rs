@@ -81,6 +81,8 @@ pub enum Request {
     FollowClock,
     /// Answered with a [`Reply`]. Nothing is written to the disk from then until the connection closes.
     Freeze,
+    /// Answered with an `Option<u64>`: see [`process::Runner::fingerprint`].
+    Fingerprint(OsString),
     /// Ends every process but init, so that the project holds still. Answered with a [`Reply`].
     EndProcesses,
     /// Flushes the disk and powers off. Not answered.

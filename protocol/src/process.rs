@@ -116,4 +116,9 @@ impl Exit {
 pub trait Runner {
     /// Any exit status but zero is an error that quotes the end of the command's error output.
     fn run(&self, command: Command, stdin: &mut (dyn Read + Send), stdout: &mut dyn Write) -> io::Result<()>;
+
+    /// A number that differs after any change in `folder`, if one can be had more cheaply than by running a command.
+    fn fingerprint(&self, _folder: &std::path::Path) -> io::Result<Option<u64>> {
+        Ok(None)
+    }
 }

@@ -32,17 +32,17 @@ pub mod state;
 mod stored;
 pub mod supervisor;
 mod tail;
-mod unpack;
 pub mod timing;
+mod unpack;
 
 pub use vmrun_rootfs::{Progress, Size};
 
 pub use crate::engine::Engine;
 pub use crate::folders::Folders;
 pub use crate::handle::{Handle, Probe, Status, current_project};
-pub use crate::image::{AgentUpdate, update_agents};
+pub use crate::image::{AgentUpdate, update_agents, update_base};
 pub use crate::network::{Logged, Place, Trouble};
-pub use crate::prepare::{Prepared, Task, Which, Wish, prepare};
+pub use crate::prepare::{NoCredential, Prepared, Task, Which, Wish, prepare};
 
 /// An error with a next step. The command line prints the step on a line of its own.
 #[derive(Debug, Clone, serde::Serialize, serde::Deserialize, thiserror::Error)]

@@ -12,13 +12,13 @@ use vmrun_protocol::{File, User, disk};
 use vmrun_rootfs::Progress;
 use vmrun_workspace::{Project, Seed, Selection, Snapshot, Workspace};
 
-use crate::agent::{Access, Agent, Setting};
+use crate::agent::{Access, Agent, Setting, SignIn};
 use crate::image::{Images, copy_sparse};
 use crate::settings::{Layers, Settings};
 use crate::shares::Shared;
 use crate::state::{Name, Record, Sandbox};
 use crate::supervisor::{Launch, Manner};
-use crate::{Engine, Folders, Handle, access, advise, guest_files, loans};
+use crate::{Advice, Engine, Folders, Handle, access, advise, guest_files, loans, timing};
 
 const MAX_NAMED_PATHS: usize = 8;
 /// The screen of a command that starts with no terminal, until one attaches.
@@ -56,6 +56,8 @@ pub struct Wish {
     pub flags: Settings,
     pub detached: bool,
     pub streams: Streams,
+    /// Whether to say where the time went.
+    pub timed: bool,
 }
 
 impl Wish {
@@ -66,6 +68,7 @@ impl Wish {
             branch: None,
             flags: Settings::default(),
             detached: false,
+            timed: false,
             streams,
         }
     }
@@ -90,6 +93,14 @@ impl Wish {
             (false, _) => self.streams,
         }
     }
+}
+
+/// The one failure to prepare that a person at a terminal can mend on the spot.
+#[derive(Debug, thiserror::Error)]
+#[error("{choices}")]
+pub struct NoCredential {
+    pub agent: String,
+    pub choices: Advice,
 }
 
 /// A locked sandbox, and the orders for its supervisor.
@@ -156,6 +167,9 @@ struct Start<'a> {
 
 impl Start<'_> {
     fn launch(&self, existing: Option<Record>) -> Result<Launch> {
+        timing::mark("");
+        // Reading these takes as long as recording a small project does.
+        let roots = std::thread::spawn(crate::network::host_roots);
         // All that can be wrong with the request is found before any download.
         let here = std::env::current_dir().context("cannot tell which folder this is")?;
         let project =
@@ -181,6 +195,7 @@ impl Start<'_> {
                 .map(|(record, seed, files)| (record, Some(seed), files))?,
         };
         record.shares.extend(shares);
+        record.holds_login |= self.agent.is_some() && settings.sign_in() == SignIn::Guest;
         record.workspace.set_signing(settings.sign == Some(true));
         let workspace = self.sandbox.workspace(&record)?;
         record.shares.iter_mut().try_for_each(|share| share.prepare(&workspace))?;
@@ -202,13 +217,16 @@ impl Start<'_> {
         let folder = if here.starts_with(project.root()) { &here } else { project.root() };
         let command = self.command(folder, environment, resume);
         gateway.policy.asking = !self.wish.detached && command.streams.interactive() && settings.ask != Some(false);
+        gateway.trust_roots = roots.join().expect("the thread does not panic");
+        timing::mark("fill the sandbox's folder, and read the host's certificates");
         Ok(Launch {
             folders: self.folders.clone(),
             name: self.sandbox.name.clone(),
             hardware: images.hardware.clone(),
             mirrors: images.mirrors.clone(),
             manner: Manner { subscription: lent.subscription, ..self.manner(&record) },
-            after_limit: None,
+            after_limit: self.after_limit(),
+            last_message: self.agent.as_ref().and_then(|agent| agent.last_message.clone()),
             settings: settings.clone(),
             gateway,
             remotes,
@@ -219,6 +237,15 @@ impl Start<'_> {
         })
     }
 
+    fn after_limit(&self) -> Option<Vec<OsString>> {
+        let Task::Agent { prompt: Some(_), arguments, .. } = &self.wish.task else { return None };
+        let prompt = "The usage limit that stopped you has been reset. Go on with the task.".into();
+        self.agent
+            .as_ref()
+            .filter(|agent| agent.can_resume(true))
+            .map(|agent| agent.command_line(Some(&prompt), arguments, true))
+    }
+
     fn access(&self, settings: &Settings) -> Result<Access> {
         let Some(agent) = &self.agent else { return Ok(Access::default()) };
         let secrets = crate::secrets::Secrets::of(&self.folders);
@@ -226,7 +253,13 @@ impl Start<'_> {
         let look_up = |name: &str| secrets.find(name).map_err(|error| failure.set(Err(error))).ok().flatten();
         let access = agent.access(settings.sign_in(), &self.folders, &look_up);
         // A locked keyring is not a missing key.
-        let access = failure.into_inner().and(access)?;
+        failure.replace(Ok(()))?;
+        let access = access.map_err(|error| {
+            match settings.sign_in() == SignIn::Variable && agent.lacks_credential(&look_up) {
+                true => NoCredential { agent: agent.name.clone(), choices: Advice::of(&error) }.into(),
+                false => error,
+            }
+        })?;
         settings.budget.iter().try_for_each(|_| access.check_budget())?;
         Ok(access)
     }
@@ -330,8 +363,11 @@ impl Start<'_> {
     ) -> Result<(Record, Seed, Vec<File>)> {
         let sandbox = self.sandbox;
         sandbox.clear()?;
+        timing::mark("find the project and read the settings");
         let (workspace, snapshot, secrets) = self.workspace(project, settings)?;
+        timing::mark("record the project");
         let base = images.base()?;
+        base.warning().iter().for_each(|line| self.progress.note(line));
         let agent_layer = self.agent.as_ref().map(|agent| images.agent(&base, agent)).transpose()?;
         let project_layer =
             workspace.layer(&snapshot)?.map(|wanted| images.project(&base, &workspace, &wanted)).transpose()?;

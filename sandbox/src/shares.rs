@@ -267,8 +267,7 @@ mod tests {
             .iter()
             .for_each(|name| fs::create_dir_all(home.join(name)).unwrap());
         std::os::unix::fs::symlink(home.join(".ssh"), home.join("work/keys")).unwrap();
-        let mount =
-            |text: &str| Shared::mount(&text.parse().unwrap(), &folders, temporary.path().join("shadow"));
+        let mount = |text: &str| Shared::mount(&text.parse().unwrap(), &folders, temporary.path().join("shadow"));
         assert!(mount("~/work:/data:rw").is_ok());
         for text in [
             "/:/data",

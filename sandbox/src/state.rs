@@ -62,6 +62,8 @@ pub struct Record {
     pub last_started: u64,
     /// The user chose its name.
     pub is_named: bool,
+    /// The agent has been let sign in inside, so its disk may hold a token.
+    pub holds_login: bool,
     /// What its runs that have ended spent on the model.
     pub dollars: f64,
     pub agent: Option<String>,
@@ -92,6 +94,7 @@ impl Record {
             created,
             last_started: created,
             is_named: false,
+            holds_login: false,
             dollars: 0.0,
             agent,
             flags,

@@ -266,6 +266,9 @@ pub enum Command {
         #[command(flatten)]
         json: Json,
     },
+    /// Manage what sandboxes boot from
+    #[command(subcommand, after_help = "Example:\n  vmrun image update")]
+    Image(Image),
     /// Check that this machine can run sandboxes
     #[command(after_help = "Example:\n  vmrun doctor")]
     Doctor(Json),
@@ -335,4 +338,15 @@ pub enum Secret {
     /// Forget a value
     #[command(after_help = "Example:\n  vmrun secret rm API_TOKEN")]
     Rm { variable: String },
+}
+
+#[derive(Subcommand)]
+pub enum Image {
+    /// Get Debian's security fixes and newer agents, for new sandboxes
+    #[command(after_help = "Example:\n  vmrun image update --agents")]
+    Update {
+        /// Only the agents, which is much quicker
+        #[arg(long)]
+        agents: bool,
+    },
 }

@@ -48,6 +48,9 @@ pub struct Options {
     /// What runs the machine [default: kvm, where the CPU can]
     #[arg(long, value_parser = engine(), help_heading = "Machine")]
     engine: Option<Engine>,
+    /// Say at the end where the time went
+    #[arg(long, conflicts_with = "detach", help_heading = "Machine")]
+    timing: bool,
 
     /// The new branch that work returns to [default: vmrun/NAME]
     #[arg(long, value_name = "NAME", help_heading = "Files")]
@@ -134,7 +137,15 @@ impl Options {
             ..Settings::default()
         };
         let which = self.name.map_or(if self.latest { Which::Latest } else { Which::New }, Which::Named);
-        Wish { task, which, branch: self.branch, flags, detached: self.detach, streams: crate::terminal::streams() }
+        Wish {
+            task,
+            which,
+            branch: self.branch,
+            flags,
+            detached: self.detach,
+            timed: self.timing,
+            streams: crate::terminal::streams(),
+        }
     }
 }
 

@@ -8,13 +8,15 @@ use vmrun_gateway::policy::Download;
 use vmrun_kernels::{Kernel, initramfs};
 use vmrun_protocol::{File, User, disk};
 use vmrun_rootfs::debian::all_entries;
-use vmrun_rootfs::{Digest, Draft, Size, recipe};
+use vmrun_rootfs::{Digest, Draft, Progress, Size, recipe};
 
 use super::builder::{Builder, LAYER_ROOM_BYTES, Needs, scratch_disk};
 use super::registries::{downloads_from, reached};
 use super::{Images, key};
 use crate::settings::Settings;
+use crate::{Engine, Folders, since_epoch};
 
+const OLD_DAYS: u64 = 30;
 const SCRATCH_BYTES: u64 = 16 << 30;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -23,9 +25,27 @@ pub struct Base {
     pub layer: Digest,
     /// Debian's mirror, and wherever it sent apt.
     pub apt: Vec<Download>,
+    /// Seconds since 1970.
+    built_at: u64,
+}
+
+/// Builds the base again, from the packages that Debian has now. Until that has worked, the old one stays.
+pub fn update_base(folders: &Folders, settings: &Settings, progress: &dyn Progress) -> Result<()> {
+    let (images, asked_at) =
+        (Images::open(folders, settings, Engine::choose(settings.engine)?, progress)?, since_epoch().as_secs());
+    let is_new = |base: &Base| base.built_at > asked_at;
+    let built = images.store.get_or_build(&Base::key(settings), progress, is_new, |draft| images.build_base(draft));
+    images.blank_disk(&built.context("cannot build the base image")?).map(drop)
 }
 
 impl Base {
+    pub fn warning(&self) -> Option<String> {
+        let days = since_epoch().as_secs().saturating_sub(self.built_at) / 86_400;
+        (days >= OLD_DAYS).then(|| {
+            format!("the image is {days} days old; `vmrun image update` brings security fixes and newer agents")
+        })
+    }
+
     pub fn key(settings: &Settings) -> String {
         let mirrors = format!(
             "{:?}",
@@ -87,6 +107,6 @@ impl Images<'_> {
             layer.and_then(|layer| Ok(written.map(|()| layer)?))
         })?;
         apt.extend(reached(network));
-        Ok(Base { kernel, layer, apt })
+        Ok(Base { kernel, layer, apt, built_at: since_epoch().as_secs() })
     }
 }

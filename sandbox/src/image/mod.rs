@@ -16,7 +16,7 @@ use vmrun_rootfs::{Digest, Draft, Progress, Size, Store, emulator, recipe};
 use vmrun_vmm::emulated;
 
 pub use self::agent::{AgentUpdate, update_agents};
-pub use self::base::Base;
+pub use self::base::{Base, update_base};
 use self::builder::Builder;
 pub use self::builder::copy_sparse;
 pub use self::registries::{downloads_from, known_registries, users_registries};
@@ -37,7 +37,9 @@ impl<'a> Images<'a> {
     /// Fetches the emulator too, if the engine needs it.
     pub fn open(folders: &Folders, settings: &'a Settings, engine: Engine, progress: &'a dyn Progress) -> Result<Self> {
         let (mirrors, logins) = users_registries(folders);
-        let hardware = Hardware { emulator: None, cpus: settings.cpu_count(), memory_mib: settings.memory_mib() };
+        let templates = Some(folders.cache.join("templates"));
+        let hardware =
+            Hardware { emulator: None, templates, cpus: settings.cpu_count(), memory_mib: settings.memory_mib() };
         let mut images = Self { store: folders.store()?, hardware, mirrors, logins, settings, progress };
         images.hardware.emulator = (engine == Engine::Emulated).then(|| images.emulator()).transpose()?;
         Ok(images)

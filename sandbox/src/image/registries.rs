@@ -116,7 +116,8 @@ impl Images<'_> {
     pub(super) fn open_network(&self, mirrors: Vec<Download>) -> Result<(Network, OwnedFd)> {
         let loans = self.logins.iter().filter_map(loans::of_registry).collect();
         let policy = Policy { preset: Preset::Open, registries: mirrors, loans, ..Policy::default() };
-        Network::start(Config { policy, connect_to: self.settings.connect_to.clone(), ..Config::default() }, None, drop)
+        let (connect_to, trust_roots) = (self.settings.connect_to.clone(), crate::network::host_roots());
+        Network::start(Config { policy, connect_to, trust_roots, ..Config::default() }, None, drop)
     }
 }
 

@@ -4,6 +4,7 @@ use std::io::{self, BufReader, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::Child;
 use std::sync::Arc;
 use std::thread;
@@ -26,11 +27,13 @@ pub struct Link {
     pub(super) dialer: Arc<OwnedFd>,
     /// A pidfd of the process that runs the guest, so that a reused number is never signalled.
     pub(super) process: Arc<OwnedFd>,
+    has_shares: bool,
 }
 
 impl Link {
-    pub(super) fn new(dialer: OwnedFd, process: &Child) -> io::Result<Self> {
-        Ok(Self { dialer: dialer.into(), process: pidfd_open(Pid::from_child(process), PidfdFlags::empty())?.into() })
+    pub(super) fn new(dialer: OwnedFd, process: &Child, has_shares: bool) -> io::Result<Self> {
+        let process = pidfd_open(Pid::from_child(process), PidfdFlags::empty())?.into();
+        Ok(Self { dialer: dialer.into(), process, has_shares })
     }
 
     pub fn ask(&self, request: &Request) -> Result<()> {
@@ -59,6 +62,16 @@ impl Link {
 }
 
 impl Runner for Link {
+    /// A share can change without the guest's disk changing.
+    fn fingerprint(&self, folder: &Path) -> io::Result<Option<u64>> {
+        if self.has_shares {
+            return Ok(None);
+        }
+        let connection = self.send(&Request::Fingerprint(folder.into()))?;
+        connection.set_read_timeout(Some(ANSWER_TIME))?;
+        frame::read(connection).map_err(silence)
+    }
+
     fn run(&self, command: Command, stdin: &mut (dyn Read + Send), stdout: &mut dyn Write) -> io::Result<()> {
         let connection = self.send(&Request::Run(command))?;
         connection.set_read_timeout(Some(SCRIPT_SILENCE))?;

@@ -23,7 +23,7 @@ use vmrun_vmm::handoff;
 
 use self::places::Places;
 pub use self::places::{Logged, Place, Trouble};
-pub(crate) use self::trust::{CA_VARIABLES, Trust};
+pub(crate) use self::trust::{CA_VARIABLES, Trust, host_roots};
 use crate::log::Log;
 use crate::role::{Owned, Role};
 use crate::{advise, lock};
@@ -49,7 +49,7 @@ pub(crate) struct Network {
 }
 
 impl Network {
-    /// Starts a gateway with the host's roots and proxy. Also gives the channel on which it takes connections.
+    /// Starts a gateway with the host's proxy. Also gives the channel on which it takes connections.
     pub fn start(config: Config, log: Option<Log>, heard: impl Fn(Heard) + Send + 'static) -> Result<(Self, OwnedFd)> {
         let (for_machine, for_gateway) = handoff::channel()?;
         let (mut errors, errors_input) = io::pipe()?;
@@ -57,7 +57,7 @@ impl Network {
         let mut process = Owned(child);
         drop(errors_input);
 
-        let config = Config { trust_roots: trust::host_roots(), proxies: proxies()?, ..config };
+        let config = Config { proxies: proxies()?, ..config };
         let ready = frame::write(&channel, &config).and_then(|()| frame::read(&channel));
         let Ok(Notice::Ready { authority_pem }) = ready else {
             process.end()?;

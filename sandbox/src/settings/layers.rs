@@ -137,7 +137,7 @@ mod tests {
     }
 
     /// Each key that a project may have, with a tighter and a looser value.
-    const KEYS: [(&str, [&str; 2]); 25] = [
+    const KEYS: [(&str, [&str; 2]); 27] = [
         ("timeout", ["'1h'", "'2h'"]),
         ("budget", ["1", "2"]),
         ("stall", ["'1m'", "'2h'"]),
@@ -153,6 +153,8 @@ mod tests {
         ("deny", ["['a.test', 'b.test']", "['a.test']"]),
         ("allow", ["['a.test']", "['a.test', 'b.test']"]),
         ("engine", ["'kvm'", "'emulated'"]),
+        ("guest-login", ["false", "true"]),
+        ("host-login", ["false", "true"]),
         ("sign", ["false", "true"]),
         ("env", ["{}", "{A = 'b'}"]),
         ("mount", ["[]", "['/a']"]),

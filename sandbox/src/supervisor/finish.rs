@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use vmrun_protocol::Request;
-use vmrun_protocol::process::Exit;
+use vmrun_protocol::process::{Command, Exit, Runner, Streams};
 use vmrun_workspace::{Returned, Workspace};
 
 use super::run::{Closed, Run};
@@ -10,12 +10,14 @@ use super::{Manner, Summary};
 use crate::account::{Account, Ending};
 use crate::machine::Machine;
 use crate::shares::Shared;
-use crate::{checkpoint, lock, since_epoch};
+use crate::tail::Tail;
+use crate::{checkpoint, lock, since_epoch, timing};
 
 /// Of each list whose length the guest chooses.
 const MAX_LISTED: usize = 200;
 
 pub fn finish(run: &Run, machine: Machine, manner: Manner, ending: Ending, exit: Result<Exit>) -> Result<Summary> {
+    timing::mark("run the command");
     run.network.stop();
     run.ports.close();
     let mut workspace = lock(&run.workspace).take().ok_or(Closed)?;
@@ -24,6 +26,8 @@ pub fn finish(run: &Run, machine: Machine, manner: Manner, ending: Ending, exit:
         Ok(_) => last_save(&machine, &mut workspace, ending).err().map(|error| format!("{error:#}")),
         Err(_) => Some("the machine stopped before its latest work was saved".into()),
     };
+    let printed = run.console.last_words();
+    let last_message = if printed.is_empty() && stuck.is_none() { recorded_message(run) } else { printed };
     let is_wanted = manner.keep || run.console.was_detached() || checkpoint::any_in(run.sandbox.folder());
     // Signing can take its time, and the machine may be under a deadline. So it stops first if it is sure to be kept.
     let mut machine = exit.is_ok().then_some(machine);
@@ -34,13 +38,14 @@ pub fn finish(run: &Run, machine: Machine, manner: Manner, ending: Ending, exit:
         stuck = Some(error.to_string());
         Returned::default()
     });
+    timing::mark("bring the work back");
     let shadowed: Vec<_> = record.shares.iter().flat_map(Shared::guests_secret_files).collect();
     record.workspace = workspace.state;
     record.all_saved = stuck.is_none();
     record.unreturned = stuck.is_some() || !returned.is_complete() || !shadowed.is_empty();
     let kept = is_wanted || record.unreturned || has_abandoned(&returned);
     shorten(&mut returned);
-    let account = Account { returned, stuck, shadowed, ..run.account() };
+    let account = Account { returned, stuck, shadowed, last_message, ..run.account() };
     record.dollars += account.spend.total.dollars;
 
     let stopped = if kept {
@@ -48,7 +53,7 @@ pub fn finish(run: &Run, machine: Machine, manner: Manner, ending: Ending, exit:
         let flushed = flushed.or_else(|| machine.map(Machine::power_off)).filter(|_| account.stuck.is_none());
         run.sandbox.write(&record).and(flushed.unwrap_or(Ok(())))
     } else {
-        drop(machine);
+        machine.into_iter().for_each(Machine::abandon);
         run.sandbox.remove()
     };
     let summary = Summary::new(&run.sandbox.name, exit.and_then(|exit| stopped.map(|()| exit)));
@@ -61,7 +66,8 @@ pub fn finish(run: &Run, machine: Machine, manner: Manner, ending: Ending, exit:
     if kept && manner.is_main {
         run.write_account(&account);
     }
-    Ok(Summary { account, kept, ..summary })
+    timing::mark("stop the sandbox");
+    Ok(Summary { account, kept, timing: timing::take(), ..summary })
 }
 
 fn last_save(machine: &Machine, workspace: &mut Workspace, ending: Ending) -> Result<()> {
@@ -75,6 +81,17 @@ fn last_save(machine: &Machine, workspace: &mut Workspace, ending: Ending) -> Re
         "the project was deleted or moved inside the sandbox; yours is untouched"
     );
     Ok(())
+}
+
+/// An agent that has a screen, or was cut short, has printed no answer. Its own records have the last thing it said.
+fn recorded_message(run: &Run) -> String {
+    let mut message = Tail::default();
+    if let Some(script) = &run.last_message {
+        let arguments = ["timeout", "20", "bash", "-c", script].map(Into::into).into();
+        let command = Command { arguments, streams: Streams::default(), ..run.command.clone() };
+        let _ = run.guest.run(command, &mut std::io::empty(), &mut message);
+    }
+    message.text()
 }
 
 fn has_abandoned(returned: &Returned) -> bool {

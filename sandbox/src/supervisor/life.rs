@@ -26,7 +26,7 @@ use crate::machine::{Boot, Machine};
 use crate::network::{Heard, Network};
 use crate::settings::Settings;
 use crate::state::Sandbox;
-use crate::{Advice, guest_files, lock, since_epoch};
+use crate::{Advice, guest_files, lock, since_epoch, timing};
 
 struct Booted {
     machine: Machine,
@@ -49,7 +49,7 @@ pub fn live(sandbox: Sandbox, mut launch: Launch, terminal: UnixStream) -> Resul
         }
     };
 
-    let Launch { record, settings, remotes, command, after_limit, manner, .. } = launch;
+    let Launch { record, settings, remotes, command, after_limit, last_message, manner, .. } = launch;
     let mirror = (!remotes.list.is_empty()).then(|| workspace.mirror(remotes));
     let agent = record.agent.clone();
     let run = Arc::new(Run {
@@ -58,6 +58,7 @@ pub fn live(sandbox: Sandbox, mut launch: Launch, terminal: UnixStream) -> Resul
         workspace: Some(workspace).into(),
         record: Some(record).into(),
         happenings: sender,
+        last_message,
         sandbox,
         network,
         ports,
@@ -140,7 +141,9 @@ fn boot(sandbox: &Sandbox, launch: &mut Launch, hear: impl Fn(Heard) + Send + 's
     let publish = launch.settings.publish.iter().filter(|_| !launch.manner.is_errand);
     let bound = publish.copied().map(ports::bind).collect::<Result<Vec<_>>>()?;
     let log = Log::at(sandbox.path(log::NETWORK));
+    timing::mark("start the supervisor");
     let (network, channel) = Network::start(std::mem::take(&mut launch.gateway), Some(log), hear)?;
+    timing::mark("start the gateway");
     let layers: Vec<_> = launch.record.layers.iter().map(String::as_str).collect();
     let read_only =
         layers.iter().map(|&layer| Disk { serial: layer.into(), path: sandbox.path(layer), access: Access::ReadOnly });
@@ -174,6 +177,7 @@ fn boot(sandbox: &Sandbox, launch: &mut Launch, hear: impl Fn(Heard) + Send + 's
     (launch.record.unreturned, launch.record.all_saved) = (true, false);
     launch.record.last_started = since_epoch().as_secs();
     sandbox.write(&launch.record)?;
+    timing::mark("bring the project up to date");
     Ok(Booted { machine, network, workspace, ports })
 }
 

@@ -60,6 +60,8 @@ pub(crate) struct Launch {
     pub command: Command,
     /// What takes a headless agent's work up again once its usage limit has been reset.
     pub after_limit: Option<Vec<std::ffi::OsString>>,
+    /// A script that prints the agent's last message.
+    pub last_message: Option<String>,
     pub manner: Manner,
 }
 
@@ -111,12 +113,21 @@ pub struct Summary {
     pub agent: Option<String>,
     /// It has stopped, and is still there.
     pub kept: bool,
+    pub timing: Vec<crate::timing::Mark>,
 }
 
 impl Summary {
     fn new(name: &Name, exit: Result<Exit>) -> Self {
         let exit = exit.map_err(|error| Advice::of(&error));
-        Self { name: name.clone(), exit, synced: None, account: Account::default(), agent: None, kept: false }
+        Self {
+            name: name.clone(),
+            exit,
+            synced: None,
+            account: Account::default(),
+            agent: None,
+            kept: false,
+            timing: Vec::new(),
+        }
     }
 }
 

@@ -26,6 +26,8 @@ pub struct Run {
     pub ports: Ports,
     /// The main command, whose folder and variables `exec` takes too.
     pub command: Command,
+    /// A script that prints the agent's last message.
+    pub last_message: Option<String>,
     pub progress: Arc<Mutex<Progress>>,
     pub happenings: SyncSender<Happening>,
     /// These two are taken away when the run ends, so that a late order changes nothing. They are locked in this order.

@@ -66,10 +66,7 @@ fn h6_t4_the_host_ends_a_command_that_will_not_and_the_report_tells_of_it() {
         "refused POST /a&amp;lt;b",
         "no output and no request",
     ] {
-        assert!(
-            page.contains(wanted) && text.contains(&wanted.replace("&amp;", "&")),
-            "{wanted}:\n{text}\n{page}"
-        );
+        assert!(page.contains(wanted) && text.contains(&wanted.replace("&amp;", "&")), "{wanted}:\n{text}\n{page}");
     }
     assert!(!page.contains("<script") && [&text, &json, &page].iter().all(|form| !form.contains(['\x1b', '\u{202e}'])));
     let json: serde_json::Value = json.parse().unwrap();
