@@ -102,7 +102,10 @@ impl Handle {
             let message = format!("{} is a link, in a folder where a sandbox can put one", link.display());
             return Err(advise(message, "if you trust it, give the path that it leads to"));
         }
-        Ok(path.parent().unwrap_or(&path).into())
+        let folder = path.parent().unwrap_or(&path);
+        let folder = folder.canonicalize().with_context(|| format!("cannot find {}", folder.display()))?;
+        self.require_no_live_writer(&folder.join(path.file_name().unwrap_or_default()))?;
+        Ok(folder)
     }
 }
 

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use vmrun_workspace::{Merged, Workspace};
 
+use crate::shares::Shared;
 use crate::state::Record;
 use crate::supervisor::control::Order;
 use crate::{Handle, advise};
@@ -21,6 +22,23 @@ impl Handle {
             ));
         }
         Ok(record)
+    }
+
+    /// A guest that can write there could swap a folder for a link between our look at a path and our use of it.
+    pub(crate) fn require_no_live_writer(&self, place: &Path) -> Result<()> {
+        for other in Self::all(&self.folders)?.iter().filter(|other| other.is_running()) {
+            let record = other.record()?;
+            if let Some(folder) = record
+                .shares
+                .iter()
+                .filter_map(Shared::writable_folder)
+                .find(|folder| place.starts_with(folder) || folder.starts_with(place))
+            {
+                let message = format!("the sandbox {} is running, and can write in {}", other.name, folder.display());
+                return Err(advise(message, format!("`vmrun stop {}` ends it", other.name)));
+            }
+        }
+        Ok(())
     }
 
     /// The project as it is now, or as it was last saved.
@@ -45,6 +63,7 @@ impl Handle {
         let record = self.require_clone()?;
         let named =
             named.iter().map(|path| from_root(path, record.workspace.project.root())).collect::<Result<Vec<_>>>()?;
+        self.require_no_live_writer(record.workspace.project.root())?;
         let backup = self.folders.data.join(format!("replaced/{}-{}", self.name, crate::since_epoch().as_millis()));
         if let Some(merged) = self.ask(&Order::Apply { named: named.clone(), backup: backup.clone() })? {
             return Ok((merged, backup));

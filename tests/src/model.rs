@@ -46,7 +46,7 @@ pub fn start_plain(json: &'static str) -> (u16, mpsc::Receiver<String>) {
     (port, keys)
 }
 
-fn answer(request: &Request, reply: &mut dyn Write, command: &str, before_answer: &dyn Fn()) -> io::Result<()> {
+pub fn answer(request: &Request, reply: &mut dyn Write, command: &str, before_answer: &dyn Fn()) -> io::Result<()> {
     let line = request.line.split('?').next().unwrap();
     if let Some(plain) = look_up(line) {
         return write!(reply, "{}{plain}", head("application/json"));

@@ -50,6 +50,10 @@ impl Terminal {
         terminal
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn press(&mut self, keys: &str) {
         self.master.write_all(keys.as_bytes()).unwrap();
     }
@@ -81,6 +85,10 @@ impl Terminal {
             assert!(polls_since_exit < 50, "vmrun exited without showing {text:?}:\n{}", self.screen());
             self.screen().contains(text).then_some(())
         });
+    }
+
+    pub fn echoes(&self) -> bool {
+        tcgetattr(&self.master).unwrap().local_modes.contains(LocalModes::ECHO)
     }
 
     pub fn is_raw(&self) -> bool {

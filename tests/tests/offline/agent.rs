@@ -103,6 +103,16 @@ fn without_a_key_it_says_how_to_give_one_before_any_download() {
     let cache = user.home.path().join("cache");
     user.set("XDG_CACHE_HOME", cache.to_str().unwrap());
     user.vmrun(&["claude"]).says(125, "from `claude setup-token`");
+
+    // The missing secret stops the start at its next step.
+    let mut terminal = Terminal::open(&user, 40, 200, &["claude", "--secret", "MISSING@api.test"]);
+    terminal.wait_for("Paste a key or a token");
+    eventually("the echo to be off", || (!terminal.echoes()).then_some(()));
+    terminal.press("sk-ant-oat01-canary\n");
+    terminal.wait_for("names MISSING");
+    assert!(
+        user.vmrun(&["secret", "ls"]).ok().contains("CLAUDE_CODE_OAUTH_TOKEN") && !terminal.output().contains("canary")
+    );
     assert!(!cache.exists() && user.sandboxes().is_empty());
 }
 

@@ -104,3 +104,16 @@ for lock in (fcntl.flock, fcntl.lockf):
     assert_eq!(user.inside(&["--mount", "../data:/data:rw"], &script).ok(), "4000 ok\nexcluded\nexcluded\n1");
     assert_eq!(user.shell("cd ../data; sha256sum < big | cmp - sum; ./a.out; tr -d '\\0' < mapped"), "hello");
 }
+
+#[test]
+fn g7_nothing_is_applied_or_copied_where_a_running_guest_could_swap_a_folder_for_a_link() {
+    let user = User::with_repository();
+    user.inside(&["--name", "clone"], "echo second > notes.txt").ok();
+    user.vmrun(&["shell", "-d", "--share", "--name", "live"]).ok();
+    user.vmrun(&["apply", "clone"]).says(125, "the sandbox live is running, and can write in");
+    user.vmrun(&["cp", "live:/etc/hostname", "."]).says(125, "the sandbox live is running, and can write in");
+    assert_eq!(
+        user.shell("vmrun cp live:/etc/hostname ~; vmrun stop live; vmrun apply clone; cat ~/hostname notes.txt"),
+        "live\nsecond"
+    );
+}

@@ -1,7 +1,4 @@
-//! Huge inputs, a public file-system exerciser, and most of the agents. `scripts/test --long` runs these.
-
-#[path = "long/agents.rs"]
-mod agents;
+//! Huge inputs, and a public file-system exerciser.
 
 use std::path::Path;
 
