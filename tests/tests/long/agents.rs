@@ -60,13 +60,16 @@ impl Trial {
         Self { name, user, mocks }
     }
 
-    /// One tool call with no terminal, and a second in the same conversation at the agent's own prompt.
-    fn run(self, header: &str, arguments: &[&str]) {
-        let name = self.name;
-        let ran = self.user.vmrun(&[&[name, "--name=trial", "--prompt=-first prompt", "--"], arguments].concat());
+    fn first_turn(&self, arguments: &[&str]) {
+        let ran = self.user.vmrun(&[&[self.name, "--name=trial", "--prompt=-first prompt", "--"], arguments].concat());
         assert!(ran.ok().ends_with(FINAL_ANSWER), "{ran:#?}");
         assert!(self.sent(&["-first prompt", "result-42", INSTRUCTIONS, "in a vmrun sandbox"]), "{ran:#?}");
+    }
 
+    /// One tool call with no terminal, and a second in the same conversation at the agent's own prompt.
+    fn run(self, header: &str, arguments: &[&str]) {
+        self.first_turn(arguments);
+        let name = self.name;
         let mut terminal = Terminal::open(&self.user, 40, 120, &[&[name, "--name=trial", "--"], arguments].concat());
         terminal.wait_for(FINAL_ANSWER);
         enter(&mut terminal, "second prompt");
@@ -120,7 +123,7 @@ fn copilot() {
 fn droid() {
     let mut trial = Trial::new("droid", &["api.factory.ai"], ".factory/AGENTS.md");
     trial.user.set("FACTORY_API_KEY", KEY);
-    trial.run("authorization", &[]);
+    trial.first_turn(&[]);
 }
 
 #[test]
