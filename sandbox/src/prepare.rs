@@ -274,7 +274,9 @@ impl Start<'_> {
         let mut settings = layers.effective();
         // People add `-e` for a key out of habit. It must neither go in nor be stored with the flags.
         let lent = settings.secret.iter().map(|secret| &*secret.variable);
-        for variable in self.agent.iter().flat_map(Agent::credential_variables).chain(lent) {
+        // A shell in an agent's sandbox is within that agent's reach.
+        let resident = existing.and_then(|record| Agent::named(record.agent.as_ref()?, &self.folders).ok());
+        for variable in self.agent.iter().chain(&resident).flat_map(Agent::credential_variables).chain(lent) {
             flags.env.remove(variable);
             settings.env.remove(variable);
         }

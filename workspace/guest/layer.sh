@@ -13,11 +13,11 @@ echo 'ref: refs/heads/main' >.git/HEAD
 printf '%s' "$settings" >.git/config
 git index-pack --stdin >/dev/null
 
-# Git rereads every file that is not older than the index, so the files are written with the clock set back.
-date --set='-1 hour' >/dev/null
 git -c checkout.workers=0 read-tree --reset -u "$tree"
-date --set='+1 minute' >/dev/null
-touch .git/index
+# Across mounts, git knows a file only by its size and its second. So each gets a second of its own, or one that was
+# moved over another would go unseen. All are in the past, because git rereads a file that is as new as the index.
+git ls-files -z | perl -0ne 'chomp; -l or utime(($^T - 3600 - $.) x 2, $_)'
+git update-index -q --refresh
 
 chown -R 1000:1000 .
 chmod 755 .

@@ -38,14 +38,19 @@ for file in info/exclude shallow; do
     [[ ! -f $repository/$file ]] || cp "$repository/$file" "$scratch/$file"
 done
 cd "$project"
-export GIT_DIR=$scratch GIT_WORK_TREE=$project
+export GIT_DIR=$scratch GIT_WORK_TREE=$project WRITTEN=$project
+[[ ! -d $layer/.git ]] || WRITTEN=$root/run/vmrun/disk/upper${project#"$root"}
 
 # Records the work tree on top of the index $1, which says what is tracked and spares reading unchanged files.
 write_tree() {
     rm -f "$scratch/index"
     [[ ! -f $1 ]] || cp -p "$1" "$scratch/index"
-    # Deletions go first, since a link may have taken the place of a folder.
-    git diff-files -z --name-only --diff-filter=D | git update-index -z --force-remove --stdin &&
+    # The index can miss a change: it has only sizes and whole seconds, and may be told to overlook a file. So whatever
+    # has been written in this sandbox is entered anew, which makes git read it.
+    git ls-files -z --stage | perl -0ne 'print if /^1\d+ \w+ 0\t(.*)\0/s and lstat "$ENV{WRITTEN}/$1" and (-f _ or -l _)' >"$scratch/written" &&
+        git update-index -z --index-info <"$scratch/written" &&
+        # Deletions go first, since a link may have taken the place of a folder.
+        git diff-files -z --name-only --diff-filter=D | git update-index -z --force-remove --stdin &&
         git ls-files -z --modified --others --exclude-standard >"$scratch/changed" &&
         { grep -azv '/$' "$scratch/changed" || true; } | git update-index -z --add --remove --replace --stdin &&
         git write-tree --missing-ok

@@ -24,9 +24,19 @@ const MAX_ENTRIES: usize = 4000;
 const MAX_SETTINGS_BYTES: u64 = 64 << 20;
 /// Large, and made again by their tools.
 const PASSED_OVER: [&str; 5] = [".git", ".system", ".venv", "__pycache__", "node_modules"];
-/// Where agents keep their sign-ins, besides the names that suggest a secret anywhere.
-const LOGIN_FILES: [&str; 5] =
-    [".claude.json", "auth.encrypted", "auth.json", "gemini-credentials.json", "oauth_creds.json"];
+/// Where agents and skills keep their sign-ins, besides the names that suggest a secret anywhere.
+const LOGIN_FILES: [&str; 8] = [
+    ".claude.json",
+    ".mcp.json",
+    "auth.encrypted",
+    "auth.json",
+    "client_secret*.json",
+    "*credentials.json",
+    "oauth_creds.json",
+    "token.json",
+];
+/// A subagent's settings for MCP servers may hold their tokens.
+const MCP_KEYS: [&str; 3] = ["mcpServers:", "mcp-servers:", "mcp_servers"];
 
 /// Paths start from the user's home.
 #[derive(Default, Deserialize)]
@@ -60,6 +70,16 @@ pub struct Gathered {
     bytes: usize,
 }
 
+/// The user's own links lead anywhere, as to a folder of dotfiles. A skill, a clone or whatever a link leads to may be
+/// someone else's work, so its links must stay within it.
+#[derive(Clone, Copy)]
+enum Place<'a> {
+    Listed,
+    /// Directly in a listed folder.
+    UsersOwn,
+    Fenced(&'a Path),
+}
+
 impl Personal {
     pub fn host_path(&self, path: &str, folders: &Folders, look_up: LookUp<'_>) -> PathBuf {
         let moved = self.moved_by.iter().find_map(|(folder, variable)| {
@@ -83,7 +103,7 @@ impl Personal {
             // A project may come from anyone, so a link in it is never followed.
             let source = setting.project.join(name);
             if source.symlink_metadata().is_ok_and(|found| found.is_file()) {
-                gathered.copy(&source, Path::new(target), None);
+                gathered.copy(&source, Path::new(target), Place::Listed);
             }
         }
         // Claude Code counts in UTF-16.
@@ -91,7 +111,7 @@ impl Personal {
         let project: String = setting.project.to_string_lossy().encode_utf16().map(dashed).collect();
         for path in self.copy.iter().map(|path| path.replace("{project-dashed}", &project)) {
             if on_host(&path).symlink_metadata().is_ok() {
-                gathered.copy(&on_host(&path), Path::new(&path), None);
+                gathered.copy(&on_host(&path), Path::new(&path), Place::Listed);
             }
         }
         gathered
@@ -120,11 +140,10 @@ impl Gathered {
         self.settings.insert(path.into(), rebuilt);
     }
 
-    /// `fence` is the folder that a link has led to, if one has.
-    fn copy(&mut self, source: &Path, target: &Path, fence: Option<&Path>) {
+    fn copy(&mut self, source: &Path, target: &Path, place: Place<'_>) {
         self.entries += 1;
         let copied = match self.entries.checked_sub(MAX_ENTRIES) {
-            None => self.try_copy(source, target, fence),
+            None => self.try_copy(source, target, place),
             Some(0) => Err(io::Error::other(format!("it and the rest are past the limit of {MAX_ENTRIES} files"))),
             Some(_) => Ok(()),
         };
@@ -133,13 +152,16 @@ impl Gathered {
         }
     }
 
-    /// The user's own links lead anywhere, as to a folder of dotfiles. What lies there may be someone else's work, so
-    /// its links must stay within it.
-    fn try_copy(&mut self, source: &Path, target: &Path, fence: Option<&Path>) -> io::Result<()> {
+    fn try_copy(&mut self, source: &Path, target: &Path, place: Place<'_>) -> io::Result<()> {
         let real = source.canonicalize()?;
         let refuse = |why: &str| Err(io::Error::other(why));
-        if fence.is_some_and(|fence| !real.starts_with(fence)) {
-            return refuse("it is a link out of a linked folder");
+        if matches!(place, Place::Fenced(fence) if !real.starts_with(fence)) {
+            return refuse("it is a link out of its own folder");
+        }
+        if ["/proc", "/sys", "/dev"].iter().any(|system| real.starts_with(system))
+            || real.iter().any(|part| part == ".git")
+        {
+            return refuse("it is a link into the system or into git's own files");
         }
         if is_secret(&real) || is_secret(target) {
             return refuse("its name suggests a secret");
@@ -149,15 +171,25 @@ impl Gathered {
             if source.is_symlink() && source.parent().is_some_and(|parent| parent.starts_with(&real)) {
                 return refuse("it is a link to a folder that holds it");
             }
-            let fence = fence.or(source.is_symlink().then_some(real.as_path()));
+            let inside = match place {
+                Place::Fenced(_) => place,
+                Place::Listed if !source.is_symlink() && !real.join(".git").exists() => Place::UsersOwn,
+                _ => Place::Fenced(&real),
+            };
             let names = fs::read_dir(&real)?.take(MAX_ENTRIES).map(|entry| Ok(entry?.file_name()));
             let mut names = names.collect::<io::Result<Vec<_>>>()?;
             names.retain(|name| !PASSED_OVER.iter().any(|passed| name == passed));
             names.sort();
-            names.iter().for_each(|name| self.copy(&real.join(name), &target.join(name), fence));
+            names.iter().for_each(|name| self.copy(&real.join(name), &target.join(name), inside));
             return Ok(());
         }
         let contents = read_file(&real, MAX_FILE_BYTES)?;
+        if String::from_utf8_lossy(&contents)
+            .lines()
+            .any(|line| MCP_KEYS.iter().any(|key| line.trim_start_matches('[').starts_with(key)))
+        {
+            return refuse("it sets up MCP servers");
+        }
         let bytes = self.bytes + contents.len() + target.as_os_str().len();
         if bytes > MAX_TOTAL_BYTES {
             return refuse(&format!("it is past the limit of {} MiB in all", MAX_TOTAL_BYTES >> 20));
@@ -170,7 +202,13 @@ impl Gathered {
 }
 
 fn is_secret(path: &Path) -> bool {
-    vmrun_workspace::is_secret(path.as_os_str().as_bytes()) || LOGIN_FILES.iter().any(|name| path.ends_with(name))
+    vmrun_workspace::is_secret(path.as_os_str().as_bytes())
+        || LOGIN_FILES.iter().any(|pattern| {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            pattern
+                .split_once('*')
+                .map_or(name == *pattern, |(start, end)| name.starts_with(start) && name.ends_with(end))
+        })
 }
 
 fn read_file(path: &Path, limit: u64) -> io::Result<Vec<u8>> {

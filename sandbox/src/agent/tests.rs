@@ -278,3 +278,19 @@ fn an_update_counts_only_while_it_is_the_newer() {
         assert_eq!(package().version, used);
     }
 }
+
+#[test]
+fn r16_a_cloned_skill_brings_neither_a_link_to_the_host_nor_its_tokens() {
+    let home = Host::new();
+    home.write("private.txt", CANARY);
+    home.write(".claude/skills/theirs/SKILL.md", "harmless");
+    home.write(".claude/skills/theirs/client_secret_1.json", CANARY);
+    home.write(".claude/agents/helper.md", &format!("---\nmcpServers:\n  - token: {CANARY}\n---\n"));
+    home.link(".claude/skills/theirs/notes.md", "private.txt");
+    home.link(".claude/skills/theirs/same.md", ".claude/skills/theirs/SKILL.md");
+    symlink("/proc/self/status", home.path(".claude/CLAUDE.md")).unwrap();
+    let setting = Setting { project: "/project".as_ref(), briefing: "", personal: true, hides_files: false };
+    let gathered = home.agent("claude").personal.gather(&setting, &home.folders, &|_| None);
+    assert_eq!(gathered.files.iter().map(|file| &file.contents[..]).collect::<Vec<_>>(), [b"harmless"; 2]);
+    assert_eq!(gathered.left_out.len(), 4);
+}

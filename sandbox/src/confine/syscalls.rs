@@ -29,7 +29,7 @@ const DISKS: &[c_long] = &[SYS_pread64, SYS_pwrite64, SYS_fdatasync, SYS_falloca
 
 #[rustfmt::skip]
 const READING_SHARES: &[c_long] = &[
-    SYS_openat, SYS_statx, SYS_getdents64, SYS_readlinkat, SYS_fstatfs, SYS_fsync, SYS_inotify_add_watch, SYS_inotify_rm_watch,
+    SYS_statx, SYS_getdents64, SYS_readlinkat, SYS_fstatfs, SYS_fsync, SYS_inotify_add_watch, SYS_inotify_rm_watch,
 ];
 
 /// Landlock does not cover modes and times, so a VMM that is taken over can change those of the user's other files.
@@ -93,6 +93,10 @@ pub fn filter(profile: &Profile, restoring: bool) -> Result<BpfProgram> {
         Profile::Vmm { shared } => {
             if !shared.is_empty() {
                 allowed.always(READING_SHARES);
+                // Before Linux 6.2, Landlock lets a file that may only be read be emptied as it is opened.
+                let flags = |mask: c_int, value: c_int| [(2, mask.cast_unsigned(), value.cast_unsigned())];
+                allowed
+                    .when(SYS_openat, &[&flags(O_TRUNC, 0), &flags(O_ACCMODE, O_WRONLY), &flags(O_ACCMODE, O_RDWR)])?;
             }
             if shared.iter().any(|(_, writable)| *writable) {
                 allowed.always(WRITING_SHARES);

@@ -126,3 +126,15 @@ fn g1_p1_the_hosts_git_runs_only_on_its_own_repositories_and_never_comes_from_th
     let expected = format!("{home}/.local/share/vmrun/sandboxes/paths/repository\n{home}/my project/.git");
     assert_eq!(user.shell("test ! -e ~/planted; sort -u ~/used"), expected);
 }
+
+#[test]
+fn a_file_that_is_moved_over_one_of_the_same_size_is_seen_inside_and_comes_back() {
+    let user = User::with_repository();
+    user.shell("mkdir many; for n in 1000 1001 2000; do echo $n > many/$n; done; git add .; git commit -qm many");
+    let script =
+        "mv many/1001 many/1000; git update-index --assume-unchanged many/2000; echo 9999 > many/2000; git status -s";
+    let ran = user.inside(&["--branch", "moved"], script);
+    ran.says(0, "Copying the project in");
+    assert_eq!(ran.ok(), " M many/1000\n D many/1001");
+    assert_eq!(user.shell("git show moved:many/{1000,2000}"), "1001\n9999");
+}

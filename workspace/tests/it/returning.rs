@@ -164,3 +164,13 @@ fn a_large_uncommitted_file_is_sent_only_once() {
     sandbox.agent("head -c 1000000 /dev/urandom > large");
     assert!(sandbox.workspace.save(&sandbox.guest).unwrap_err().to_string().contains("over the limit"));
 }
+
+#[test]
+fn a_change_that_the_index_overlooks_still_comes_back() {
+    let world = World::new(&format!("{ONE_COMMIT}; echo c > c; echo d > d; git add .; git commit -qm two"));
+    let mut sandbox = world.start();
+    sandbox.agent("touch -d 2020-01-01 a b; git update-index --refresh; mv b a");
+    sandbox.agent("git update-index --assume-unchanged c; git update-index --skip-worktree d; echo C > c; echo D > d");
+    sandbox.finish();
+    assert_eq!(world.host("git show vmrun/test:{a,c,d}"), "b\nC\nD");
+}
