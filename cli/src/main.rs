@@ -34,6 +34,13 @@ use crate::arguments::{AgentStart, Arguments, Command, Image, Sandbox};
 const OWN_FAILURE: u8 = 125;
 
 fn main() -> ExitCode {
+    // A process must not go on without one of its threads. The profile's own setting for this would have every
+    // dependency built twice, since tests need unwinding.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort()
+    }));
     if let Some(code) = vmrun_sandbox::role::play() {
         return code;
     }

@@ -13,6 +13,7 @@ mod disks;
 mod fingerprint;
 mod freeze;
 mod network;
+mod reserve;
 mod shares;
 mod start;
 mod streams;
@@ -64,6 +65,7 @@ fn answer(connection: Socket, children: &Arc<Children>) -> std::io::Result<()> {
         Request::Fingerprint(folder) => return frame::write(&connection, &fingerprint::of(folder.as_ref())),
         Request::EndProcesses => {
             children.end_all();
+            reserve::is_needed().then(|| reserve::allow(reserve::Use::Save));
             Ok(())
         }
         Request::PowerOff => {

@@ -13,6 +13,7 @@ use rustix::time::{ClockId, clock_settime};
 use vmrun_protocol::{DISK_FOLDER, Start, disk};
 
 use crate::boot::mount;
+use crate::reserve::{self, Use};
 use crate::{disks, network};
 
 const NEW_ROOT: &str = "/root-to-be";
@@ -21,13 +22,18 @@ pub fn run(start: &Start) -> Result<()> {
     reseed(&start.seed).context("cannot reseed the random number generator")?;
     clock_settime(ClockId::Realtime, start.since_epoch.try_into()?).context("cannot set the clock")?;
     rustix::system::sethostname(start.hostname.as_bytes())?;
+    let mut is_full = false;
     if !start.layers.is_empty() {
+        mount_disk()?;
+        is_full = reserve::is_needed();
+        is_full.then(|| reserve::allow(Use::Start));
         mount_root(&start.layers)?;
         switch_root().context("cannot switch to the new root")?;
     }
     for file in network::files(&start.hostname).iter().chain(&start.files) {
         write(file).with_context(|| format!("cannot write {}", file.path.display()))?;
     }
+    is_full.then(|| reserve::allow(Use::None));
     Ok(())
 }
 
@@ -48,14 +54,17 @@ fn reseed(seed: &[u8; 32]) -> std::io::Result<()> {
     if failed { Err(std::io::Error::last_os_error()) } else { Ok(()) }
 }
 
-fn mount_root(layers: &[String]) -> Result<()> {
+fn mount_disk() -> Result<()> {
     let device = disks::device(disk::WRITABLE);
     if device.exists() {
         // The disk is a sparse file, so its inode tables are zero already. Reading its bitmaps ahead would take 6 MiB.
-        mount(device, DISK_FOLDER, "ext4", MountFlags::NOATIME, c"noinit_itable,no_prefetch_block_bitmaps,discard")?;
+        mount(device, DISK_FOLDER, "ext4", MountFlags::NOATIME, c"noinit_itable,no_prefetch_block_bitmaps,discard")
     } else {
-        mount("tmpfs", DISK_FOLDER, "tmpfs", MountFlags::empty(), c"mode=755")?;
+        mount("tmpfs", DISK_FOLDER, "tmpfs", MountFlags::empty(), c"mode=755")
     }
+}
+
+fn mount_root(layers: &[String]) -> Result<()> {
     for folder in ["upper", "work"] {
         fs::create_dir_all(Path::new(DISK_FOLDER).join(folder))?;
     }

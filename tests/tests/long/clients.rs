@@ -26,7 +26,7 @@ fn pnpm_yarn_uv_and_cargo_download_with_no_flags() {
         uv venv; uv pip install six; .venv/bin/python -c 'import six; print(six.PY3)' >&3
         sudo apt-get install -qy --no-install-recommends cargo golang-go maven skopeo
         apt-get download rustup; dpkg-deb --extract rustup_*.deb rustup
-        cargo new crate; cd crate; cargo add itoa@=1.0.11; cargo fetch; basename ~/.cargo/registry/cache/*/* >&3"#;
+        cargo new app; cd app; cargo add itoa@=1.0.11; cargo fetch; basename ~/.cargo/registry/cache/*/* >&3"#;
     let ran = lasting_user().inside(&["--name", "clients"], script);
     assert_eq!(ran.ok(), "true\ntrue\nTrue\nitoa-1.0.11.crate");
     assert!(!ran.stderr.contains("vmrun: refused"), "{}", ran.stderr);
@@ -88,7 +88,8 @@ fn r19_n8_go_maven_rustup_git_and_container_clients_download_and_cannot_publish(
         refused skopeo delete --creds me:theirs docker://ghcr.io/a/b:1
         refused curl -sf --show-error -H 'Authorization: Bearer theirs' -d loot https://api.github.com/gists
         refused curl -sf --show-error -X GET -d loot https://api.github.com/user
-        refused npm publish ~/yarn/node_modules/is-odd --tag x --registry https://api.github.com/ --//api.github.com/:_authToken=theirs"#,
+        mkdir loot; echo '{{"name": "loot", "version": "1.0.0"}}' > loot/package.json
+        refused npm publish ./loot --registry https://api.github.com/ --//api.github.com/:_authToken=theirs"#,
         pom(&format!("<parent>{parent}</parent><artifactId>child</artifactId>"))
     );
     let expected = "BUILD SUCCESS\ngithub.com/a/b v1.0.0\ncloned\n{\"schemaVersion\":2}\nVerification: OK";

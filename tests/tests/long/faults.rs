@@ -50,9 +50,10 @@ fn a_guest_fills_its_disk_and_its_memory() {
     let user = User::with_repository();
     let script = "echo synced > notes.txt; sync; python3 -c 'print(len(b\"x\" * 2**30))' || echo killed; ! cat /dev/zero > ~/full";
     let ran = user.inside(&["--name", "full", "--disk", "1G", "--memory", "384M"], script);
-    assert!(ran.stdout == "killed" && ran.stderr.contains("No space left"), "{ran:#?}");
-    user.exec("full", "rm ~/full").ok();
+    assert!(ran.ok() == "killed" && ran.stderr.contains("No space left"), "{ran:#?}");
     assert_eq!(user.shell("git show vmrun/full:notes.txt"), "synced");
+    user.exec("full", "rm ~/full; echo later > notes.txt").ok();
+    assert_eq!(user.shell("git show vmrun/full:notes.txt"), "later");
 }
 
 #[test]
