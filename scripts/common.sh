@@ -9,7 +9,7 @@ lab_tools=$work/lab-tools-backports
 
 # Runs this script again as root, with the caller's settings.
 become_root() {
-    [[ $EUID == 0 ]] || exec sudo --preserve-env=PATH,VMRUN_TEST_FOLDER,LAB_CPUS,LAB_MEMORY,LAB_TIMEOUT,ROUNDS "$0" "$@"
+    [[ $EUID == 0 ]] || exec sudo --preserve-env=PATH,VMRUN_TEST_FOLDER,LAB_CPUS,LAB_MEMORY,LAB_TIMEOUT,LAB_SILENCE,ROUNDS "$0" "$@"
 }
 
 as_root() {
