@@ -30,7 +30,10 @@ pub fn run(from: &OsStr, to: &OsStr, force: bool) -> Result<u8> {
     let (_, left_out) = sandbox.copy_out(from, to, force, &exec)?;
     drop(progress);
     for path in left_out {
-        say::note(&format!("left out {}, which is a device or a link that leads outside the copy", path.display()));
+        say::note(&format!(
+            "left out {}, which is a device, leads outside the copy, or may act on your machine",
+            path.display()
+        ));
     }
     Ok(0)
 }

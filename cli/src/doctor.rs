@@ -5,8 +5,11 @@ use vmrun_sandbox::doctor::{self, Verdict};
 
 use crate::{output, say};
 
-pub fn run(as_json: bool) -> Result<u8> {
-    let checks = doctor::run()?;
+pub fn run(verify: bool, as_json: bool) -> Result<u8> {
+    let mut checks = doctor::run()?;
+    if verify && checks.iter().all(|check| check.verdict != Verdict::Failed) {
+        checks.extend(doctor::verify(&crate::progress::Bars::new())?);
+    }
     let lines = checks.iter().map(|check| {
         let (style, word) = match check.verdict {
             Verdict::Ok => (say::GOOD, "ok"),

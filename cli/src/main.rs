@@ -3,11 +3,14 @@
 mod arguments;
 mod attach;
 mod checkpoints;
+mod ci;
+mod completions;
 mod copy;
 mod detach_keys;
 mod doctor;
 mod exchange;
 mod image;
+mod init;
 mod manage;
 mod net;
 mod output;
@@ -16,6 +19,7 @@ mod report;
 mod say;
 mod settings;
 mod sign_in;
+mod ssh;
 mod start;
 mod summary;
 mod terminal;
@@ -26,9 +30,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser};
 use vmrun_sandbox::agent::Agent;
-use vmrun_sandbox::{Advice, Folders, Handle, Task};
+use vmrun_sandbox::{Advice, Folders, Handle, Review, Task, Wish};
 
-use crate::arguments::{AgentStart, Arguments, Command, Image, Sandbox};
+use crate::arguments::{AgentStart, Arguments, Command, ReviewStart, Sandbox};
 
 /// The exit code for a failure of vmrun itself, as `timeout` and `env` use it.
 const OWN_FAILURE: u8 = 125;
@@ -44,6 +48,7 @@ fn main() -> ExitCode {
     if let Some(code) = vmrun_sandbox::role::play() {
         return code;
     }
+    completions::answer_shell();
     let status = match Arguments::try_parse() {
         Ok(arguments) => run(arguments.command).unwrap_or_else(|error| {
             say::error(&Advice::of(&error));
@@ -55,6 +60,7 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> Result<u8> {
+    ci::turn_commands_off(&command)?;
     let find = |sandbox: Sandbox| Handle::find(sandbox.name);
     match command {
         Command::Claude(start) => agent("claude", start),
@@ -67,6 +73,13 @@ fn run(command: Command) -> Result<u8> {
         Command::Own(words) => own_agent(&words),
         Command::Shell(options) => start::run(&options.wish(Task::Shell)),
         Command::Run { options, command } => start::run(&options.wish(Task::Run(command))),
+        Command::Pr(start) => review(*start),
+        Command::Ssh { stdio: Some(host), .. } => ssh::serve(&host),
+        Command::Ssh { setup: true, .. } => ssh::set_up(),
+        Command::Ssh { sandbox, command, .. } => ssh::connect(&find(sandbox)?, command),
+        Command::Init => init::run(),
+        Command::Completions { shell } => completions::print_script(&shell),
+        Command::Man { folder } => completions::write_man_pages(&folder),
         Command::Ls(json) => manage::list(json.json),
         Command::Attach(sandbox) => start::attach(&find(sandbox)?),
         Command::Exec { sandbox, command } => start::exec(&find(sandbox)?, command),
@@ -91,8 +104,8 @@ fn run(command: Command) -> Result<u8> {
         Command::Secret(command) => settings::secret(command),
         Command::Trust { revoke } => settings::trust(revoke),
         Command::Config { name, json } => settings::show(name, json.json),
-        Command::Image(Image::Update { agents }) => image::update(agents),
-        Command::Doctor(json) => doctor::run(json.json),
+        Command::Image(command) => image::run(command),
+        Command::Doctor { verify, json } => doctor::run(verify, json.json),
     }
 }
 
@@ -116,6 +129,15 @@ fn own_agent(words: &[OsString]) -> Result<u8> {
 
 fn agent(name: &str, AgentStart { prompt, options, arguments }: AgentStart) -> Result<u8> {
     start::run(&options.wish(Task::Agent { name: name.into(), prompt, arguments }))
+}
+
+fn review(ReviewStart { source, base, agent, prompt, out, ssh, options, command }: ReviewStart) -> Result<u8> {
+    let task = match agent {
+        Some(name) => Task::Agent { name, prompt, arguments: command },
+        None if command.is_empty() => Task::Shell,
+        None => Task::Run(command),
+    };
+    start::run(&Wish { review: Some(Review { source, base, allows_ssh: ssh, results: out }), ..options.wish(task) })
 }
 
 /// An error with a next step.

@@ -90,6 +90,7 @@ pub fn stop_one(sandbox: &Handle, force: bool) -> Result<()> {
     drop(progress);
     say::note(&format!("{name} {}", if was_running { "is stopped" } else { "was not running" }));
     match sandbox.account()?.filter(|account| account.ending.is_some_and(|(_, time)| time >= asked_at)) {
+        _ if sandbox.record().is_ok_and(|record| record.workspace.review.is_some()) => {}
         Some(account) if was_running => summary::show_work(name, &account, true),
         _ if was_running && sandbox.record().is_ok_and(|record| record.unreturned) => {
             say::hint(&format!("not all of its work has come back; `vmrun exec {name} -- true` brings it"));

@@ -145,7 +145,7 @@ fn check(name: Option<Name>, probe: &Probe, as_json: bool) -> Result<u8> {
         None => {
             let folders = Folders::of_user()?;
             let layers = Layers::load(&folders, current_project()?.root(), Settings::default())?;
-            layers.warning().iter().for_each(|line| say::note(line));
+            layers.warnings().iter().for_each(|line| say::note(line));
             probe.against(&access::planned(&folders, &layers.effective())?)
         }
     };

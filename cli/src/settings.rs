@@ -1,17 +1,18 @@
 //! `vmrun config`, `trust` and `secret`.
 
 use std::io::{self, IsTerminal, Read};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde_json::json;
 use vmrun_sandbox::choices::Choices;
 use vmrun_sandbox::secrets::{self, Secrets};
-use vmrun_sandbox::settings::{Layers, Settings, Shown};
+use vmrun_sandbox::settings::{Layers, ProjectFile, Settings, Shown};
 use vmrun_sandbox::state::Name;
-use vmrun_sandbox::{Folders, Handle, current_project};
+use vmrun_sandbox::{Advice, Folders, Handle, current_project};
 
 use crate::arguments::Secret;
-use crate::{advise, output, say, terminal};
+use crate::{OWN_FAILURE, advise, output, say, terminal};
 
 const MAX_SECRET_BYTES: u64 = 64 << 10;
 
@@ -20,7 +21,7 @@ pub fn show(name: Option<Name>, as_json: bool) -> Result<u8> {
         Some(name) => Handle::find(Some(name))?.layers()?,
         None => Layers::load(&Folders::of_user()?, current_project()?.root(), Settings::default())?,
     };
-    layers.warning().iter().for_each(|line| say::note(line));
+    layers.warnings().iter().for_each(|line| say::note(line));
     if as_json {
         return output::json(&layers.explain());
     }
@@ -31,20 +32,35 @@ pub fn show(name: Option<Name>, as_json: bool) -> Result<u8> {
 pub fn trust(revoke: bool) -> Result<u8> {
     let (folders, project) = (Folders::of_user()?, current_project()?);
     if revoke {
-        Choices::change(project.root(), &folders, |choices| choices.approved = None)?;
-        say::note("this project's vmrun.toml can now only tighten");
+        Choices::change(project.root(), &folders, Choices::revoke)?;
+        say::note("this project's files can now only tighten");
         return Ok(0);
     }
     let layers = Layers::load(&folders, project.root(), Settings::default())?;
-    let file = layers.project.as_ref().with_context(|| format!("{} has no vmrun.toml", project.root().display()))?;
-    if layers.loosening.is_empty() {
-        say::note("vmrun.toml only tightens, so it needs no approval");
+    if layers.project.is_empty() {
+        return Err(advise(format!("{} has no vmrun.toml", project.root().display()), "`vmrun init` writes one"));
+    }
+    let statuses = layers.project.iter().map(|file| trust_file(file, project.root(), &folders));
+    Ok(statuses.collect::<Result<Vec<_>>>()?.into_iter().max().unwrap_or(0))
+}
+
+fn trust_file(file: &ProjectFile, root: &Path, folders: &Folders) -> Result<u8> {
+    if let Some(mistake) = &file.mistake {
+        say::error(&Advice {
+            message: mistake.clone(),
+            hint: "correct that; the file counts for nothing until then".into(),
+        });
+        return Ok(OWN_FAILURE);
+    }
+    file.remark().iter().for_each(|line| say::note(line));
+    if file.loosening.is_empty() {
+        say::note(&format!("{} only tightens, so it needs no approval", file.name));
         return Ok(0);
     }
-    say::note(&format!("{} loosens the sandbox like this:", file.path.display()));
-    let rows = layers.loosening.iter().map(|set| [set.key.clone(), set.value.to_string(), meaning(set).into()]);
+    say::note(&format!("{} loosens the sandbox like this:", root.join(file.name).display()));
+    let rows = file.loosening.iter().map(|set| [set.key.clone(), set.value.to_string(), meaning(set).into()]);
     output::print(&output::table(["SETTING", "VALUE", "WHICH"], rows))?;
-    if layers.is_approved {
+    if file.is_approved {
         say::note("you have approved it; `vmrun trust --revoke` takes that back");
         return Ok(0);
     }
@@ -52,7 +68,7 @@ pub fn trust(revoke: bool) -> Result<u8> {
     if !terminal::confirm("Approve this file, exactly as it is now?").ok_or_else(unasked)? {
         return Ok(1);
     }
-    Choices::change(project.root(), &folders, |choices| choices.approved = Some(file.digest.clone()))?;
+    Choices::change(root, folders, |choices| choices.approve(file))?;
     say::note("approved, until the file changes");
     Ok(0)
 }
@@ -71,6 +87,9 @@ fn meaning(setting: &Shown) -> &'static str {
         "guest-login" | "host-login" => "changes how the agent signs in to your account",
         "sign" => "signs the sandbox's commits with your key",
         "env" => "sets that variable for the agent",
+        "image" | "build" | "kernel" => "chooses what the sandbox boots; an image is pulled with your Docker logins",
+        "on-create" | "on-start" => "runs inside, before your command",
+        "user" | "workspace-folder" | "docker" => "changes how it is laid out inside",
         _ => "goes beyond your own setting",
     }
 }

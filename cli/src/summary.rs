@@ -9,7 +9,7 @@ use vmrun_sandbox::supervisor::Summary;
 use vmrun_sandbox::{Place, Trouble};
 use vmrun_workspace::{Changes, Returned};
 
-use crate::{OWN_FAILURE, net, report, say};
+use crate::{OWN_FAILURE, net, output, report, say};
 
 const MAX_LISTED: usize = 10;
 /// The exit code for a run that a limit ended, as `timeout` has it.
@@ -32,7 +32,9 @@ pub fn show(summary: &Summary, program: &OsStr) -> u8 {
     if !account.spend.by_model.is_empty() {
         say::note(&format!("spent {}", report::spent(&account.spend)));
     }
-    if summary.synced.is_none() || account.stuck.is_some() {
+    if summary.is_review {
+        show_conduct(summary);
+    } else if summary.synced.is_none() || account.stuck.is_some() {
         show_work(name, account, *kept);
     }
     if *kept && account.stuck.is_none() && summary.exit.is_ok() && summary.synced.is_none() {
@@ -48,8 +50,35 @@ pub fn show(summary: &Summary, program: &OsStr) -> u8 {
             say::error(advice);
             OWN_FAILURE
         }
-        (Ok(Exit::Code(0)), _) if account.stuck.is_some() => OWN_FAILURE,
+        (Ok(Exit::Code(0)), _) if account.stuck.is_some() && !summary.is_review => OWN_FAILURE,
+        (Ok(Exit::Code(0)), _) if summary.results.iter().any(Result::is_err) => OWN_FAILURE,
         (Ok(exit), _) => exit.status(),
+    }
+}
+
+/// What a pull request's code did.
+fn show_conduct(Summary { account, results, .. }: &Summary) {
+    let reached: Vec<_> = account.places.iter().filter(|place| place.reached > 0).collect();
+    let sent = reached.iter().fold(0, |sum: u64, place| sum.saturating_add(place.sent));
+    say::note(&format!("it reached {} and sent {}", say::count(reached.len(), "host"), output::bytes(sent)));
+    reached
+        .iter()
+        .take(MAX_LISTED)
+        .for_each(|place| say::detail(&format!("{}: {}", place.name(), report::traffic(place))));
+    match (&account.stuck, account.returned.changes.as_ref().filter(|changes| !changes.diffstat.is_empty())) {
+        (Some(reason), _) => say::note(&format!("what it changed in the project is not known: {reason:.300}")),
+        (_, None) => say::note("it changed no file that git looks at"),
+        (_, Some(changes)) => {
+            say::note(&format!("in the sandbox, {}", changes.diffstat));
+            changes.files.iter().for_each(|path| say::detail(path));
+        }
+    }
+    for result in results {
+        match result {
+            Ok((path, left_out)) if left_out.is_empty() => say::note(&format!("results are at {path}")),
+            Ok((path, left_out)) => say::note(&format!("results are at {path}, without {}", left_out.join(", "))),
+            Err(advice) => say::error(advice),
+        }
     }
 }
 

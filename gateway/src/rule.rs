@@ -155,6 +155,11 @@ pub struct ConnectTo {
 }
 
 impl ConnectTo {
+    /// Where to dial in place of this host and port, if this is about them.
+    pub fn redirect(&self, host: Host, port: u16) -> Option<(Host, u16)> {
+        self.apply(&Target { host, port }).map(|(target, _)| (target.host, target.port))
+    }
+
     /// Where to dial in place of `target`, and whether the user named that host.
     pub(crate) fn apply(&self, target: &Target) -> Option<(Target, bool)> {
         let matches = self.from.0.as_ref().is_none_or(|host| *host == target.host)

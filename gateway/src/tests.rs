@@ -1,6 +1,7 @@
 //! The gateway as a whole, between an in-memory guest and an in-memory server. Nothing is ever dialled.
 
 mod changing;
+mod fuzzing;
 mod lending;
 mod passing;
 
@@ -105,7 +106,7 @@ async fn serve(stream: impl Stream, records: Arc<Mutex<Records>>) {
         let records = records.clone();
         async move {
             let mut reply = Response::builder();
-            if request.uri().path() == "/stream" {
+            if request.uri().path() == "/stream" && request.headers().contains_key("te") {
                 let seen = format!("{:?} {}", request.version(), request.headers()["te"].to_str().unwrap());
                 return Ok(reply.header("x-seen", seen).body(Either::Left(request.into_body())).unwrap());
             }
@@ -115,9 +116,12 @@ async fn serve(stream: impl Stream, records: Arc<Mutex<Records>>) {
                 reply = reply.status(101).header("upgrade", "websocket");
             }
             let (head, body) = request.into_parts();
-            let body = String::from_utf8_lossy(&body.collect().await.unwrap().to_bytes()).into_owned();
-            let headers: String =
-                head.headers.iter().map(|(name, value)| format!("{name}: {}\n", value.to_str().unwrap())).collect();
+            let body = String::from_utf8_lossy(&body.collect().await.unwrap_or_default().to_bytes()).into_owned();
+            let headers: String = head
+                .headers
+                .iter()
+                .map(|(name, value)| format!("{name}: {}\n", String::from_utf8_lossy(value.as_bytes())))
+                .collect();
             let text =
                 format!("{:?} {} {}\n{headers}\n{body}", head.version, head.method, head.uri.path_and_query().unwrap());
             records.lock().unwrap().requests.push(text.clone());

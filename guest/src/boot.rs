@@ -19,6 +19,7 @@ pub fn run() -> Result<()> {
     mount_kernel_file_systems()?;
     // Commands inherit this. The kernel's default of 1024 is too low for builds and for the bridge.
     setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(1 << 20) })?;
+    crate::helper::install().context("cannot put the helper in place")?;
     load_modules()?;
     disks::link_by_serial()?;
     for layer in [disk::BASE, disk::AGENT] {

@@ -5,13 +5,16 @@
 //!
 //! Nothing here is a defence: the guest's root can replace all of it. Only the host enforces anything.
 
+mod account;
 mod boot;
 mod children;
 mod clock;
 mod command;
 mod disks;
+mod docker;
 mod fingerprint;
 mod freeze;
+mod helper;
 mod network;
 mod reserve;
 mod shares;
@@ -31,7 +34,7 @@ use crate::children::Children;
 
 fn main() {
     if rustix::process::getpid() != rustix::process::Pid::INIT {
-        return eprintln!("this program is the init of a vmrun guest, and runs only there");
+        helper::run();
     }
     if let Err(error) = serve() {
         eprintln!("init: {error:#}");
@@ -55,7 +58,7 @@ fn serve() -> Result<()> {
 fn answer(connection: Socket, children: &Arc<Children>) -> std::io::Result<()> {
     let reply: Reply = match frame::read(&connection)? {
         Request::Run(command) => return command::run(&command, connection, children),
-        Request::Start(start) => start::run(&start).map_err(|error| format!("{error:#}")),
+        Request::Start(start) => start::run(&start, children).map_err(|error| format!("{error:#}")),
         Request::Mount(mounts) => shares::mount_all(&mounts).map_err(|error| format!("{error:#}")),
         Request::Forward(ports) => network::ports::forward_to_host(&ports).map_err(|error| format!("{error:#}")),
         Request::Connect(port) => return network::ports::connect(&connection, port),

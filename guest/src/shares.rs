@@ -14,7 +14,7 @@ use rustix::fs::{
 };
 use rustix::mount::{MountFlags, mount_bind, mount_remount};
 use socket2::Socket;
-use vmrun_protocol::{Bind, CHANGES_PORT, Mounts, SHARES_FOLDER, USER_ID};
+use vmrun_protocol::{Bind, CHANGES_PORT, Mounts, SHARES_FOLDER, User};
 
 use crate::boot::mount;
 use crate::vsock;
@@ -31,7 +31,8 @@ pub fn mount_all(mounts: &Mounts) -> Result<()> {
 
 fn apply(Bind { source, target, read_only }: &Bind) -> Result<()> {
     if !Path::new(source).exists() {
-        fs::create_dir_all(source).and_then(|()| chown(source, Some(USER_ID), Some(USER_ID)))?;
+        let owner = Some(crate::account::of(User::Agent).id);
+        fs::create_dir_all(source).and_then(|()| chown(source, owner, owner))?;
     }
     fs::create_dir_all(target)?;
     mount_bind(source, target)?;

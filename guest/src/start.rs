@@ -6,6 +6,7 @@ use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{OpenOptionsExt, chown, chroot};
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use rustix::mount::{MountFlags, mount_move};
@@ -13,12 +14,13 @@ use rustix::time::{ClockId, clock_settime};
 use vmrun_protocol::{DISK_FOLDER, Start, disk};
 
 use crate::boot::mount;
+use crate::children::Children;
 use crate::reserve::{self, Use};
-use crate::{disks, network};
+use crate::{account, disks, docker, network};
 
 const NEW_ROOT: &str = "/root-to-be";
 
-pub fn run(start: &Start) -> Result<()> {
+pub fn run(start: &Start, children: &Arc<Children>) -> Result<()> {
     reseed(&start.seed).context("cannot reseed the random number generator")?;
     clock_settime(ClockId::Realtime, start.since_epoch.try_into()?).context("cannot set the clock")?;
     rustix::system::sethostname(start.hostname.as_bytes())?;
@@ -30,8 +32,14 @@ pub fn run(start: &Start) -> Result<()> {
         mount_root(&start.layers)?;
         switch_root().context("cannot switch to the new root")?;
     }
+    if start.layers.iter().any(|layer| layer == disk::IMAGE) {
+        account::take_from_image().context("cannot find the image's user")?;
+    }
     for file in network::files(&start.hostname).iter().chain(&start.files) {
         write(file).with_context(|| format!("cannot write {}", file.path.display()))?;
+    }
+    if disks::device(disk::DOCKER).exists() {
+        docker::offer(children.clone()).context("cannot set Docker up")?;
     }
     is_full.then(|| reserve::allow(Use::None));
     Ok(())
@@ -94,7 +102,7 @@ fn write(file: &vmrun_protocol::File) -> std::io::Result<()> {
     if !file.replace && path.exists() {
         return Ok(());
     }
-    let owner = Some(file.owner.id());
+    let owner = Some(account::of(file.owner).id);
     let missing: Vec<_> = path.ancestors().skip(1).take_while(|folder| !folder.exists()).collect();
     for folder in missing.into_iter().rev() {
         fs::create_dir(folder)?;

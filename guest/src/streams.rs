@@ -28,7 +28,7 @@ pub fn open(streams: &Streams, user: User) -> io::Result<(Ours, [OwnedFd; 3])> {
             _ => io::pipe().map(|(reader, writer)| (OwnedFd::from(reader).into(), writer.into()))?,
         };
         // Opening `/dev/stdout` checks the owner.
-        fchown(&theirs, Some(user.id()), None)?;
+        fchown(&theirs, Some(crate::account::of(user).id), None)?;
         Ok((ours, theirs))
     };
     let (stdin, their_stdin) = pair(streams.stdin_is_terminal, true)?;

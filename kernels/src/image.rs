@@ -9,12 +9,16 @@ const SETUP_SECTORS: usize = 0x1f1;
 const PAYLOAD_OFFSET: usize = 0x248;
 
 pub fn unpack(vmlinuz: &[u8]) -> io::Result<Vec<u8>> {
-    let payload = payload(vmlinuz).ok_or_else(|| io::Error::other("it is not a bzImage"))?;
+    if vmlinuz.starts_with(b"\x7fELF") {
+        return Ok(vmlinuz.into());
+    }
+    let payload = payload(vmlinuz).ok_or_else(|| io::Error::other("it is neither a vmlinux nor a bzImage"))?;
     let mut elf = Vec::new();
     match payload {
         [0x28, 0xb5, 0x2f, 0xfd, ..] => zstd::Decoder::new(payload)?.single_frame().read_to_end(&mut elf)?,
         [0xfd, b'7', b'z', ..] => XzReader::new(payload, false).read_to_end(&mut elf)?,
-        _ => return Err(io::Error::other("it is compressed with neither zstd nor xz")),
+        [0x1f, 0x8b, ..] => flate2::bufread::GzDecoder::new(payload).read_to_end(&mut elf)?,
+        _ => return Err(io::Error::other("it is not compressed with gzip, xz or zstd")),
     };
     Ok(elf)
 }

@@ -57,3 +57,9 @@ pub fn fetch(archive: &Archive<'_>, draft: &mut Draft<'_>) -> Result<(Kernel, De
     let modules = draft.keep_bytes(&initramfs::of_modules(&modules::in_load_order(&entries, &BOOT_MODULES)?)?)?;
     Ok((Kernel { release, image, modules }, deb))
 }
+
+/// Keeps a user's own kernel, which has its drivers built in.
+pub fn adopt(bytes: &[u8], draft: &mut Draft<'_>) -> Result<Kernel, Error> {
+    let (image, modules) = (draft.keep_bytes(&image::unpack(bytes)?)?, draft.keep_bytes(&initramfs::of_modules(&[])?)?);
+    Ok(Kernel { release: "the user's own".into(), image, modules })
+}

@@ -78,4 +78,23 @@ mod tests {
             }
         }
     }
+
+    #[test]
+    fn h4_fuzz_control_protocol() {
+        use crate::process::{Exit, Output, Stream};
+        fn survives<T: Serialize + DeserializeOwned>(mut bytes: &[u8]) {
+            while let Ok(message) = read::<T>(&mut bytes) {
+                let again = encode(&message).unwrap();
+                assert_eq!(encode(&read::<T>(&again[..]).unwrap()).unwrap(), again);
+            }
+        }
+        let seeds = [Output::Data(Stream::Stdout, vec![1, 2]), Output::Exit(Exit::CannotRun("a".into()))]
+            .map(|message| encode(&message).unwrap());
+        vmrun_fuzz::bytes("control_protocol", &[&seeds.concat()], |bytes| {
+            survives::<Output>(bytes);
+            survives::<crate::Reply>(bytes);
+            survives::<crate::Ready>(bytes);
+            survives::<crate::Destination>(bytes);
+        });
+    }
 }

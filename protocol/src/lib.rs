@@ -27,7 +27,7 @@ pub const NETWORK_PORT: u32 = 2;
 
 pub const CLOCK_INTERVAL: Duration = Duration::from_secs(5);
 
-/// The account that the base image creates and commands run as.
+/// The account that the base image creates and commands run as. In an OCI image, this home leads to its user's.
 pub const USER_NAME: &str = "agent";
 pub const USER_ID: u32 = 1000;
 pub const USER_HOME: &str = "/home/agent";
@@ -38,6 +38,13 @@ pub mod disk {
     pub const BASE: &str = "base";
     pub const AGENT: &str = "agent";
     pub const PROJECT: &str = "project";
+    /// An OCI image. It takes the base's place in the root, and the base is then only at its own path.
+    pub const IMAGE: &str = "image";
+    pub const TOOLCHAIN: &str = "toolchain";
+    /// What the project's set-up has made.
+    pub const SETUP: &str = "setup";
+    /// Docker's programs. They are never part of the root, so that they work under any image.
+    pub const DOCKER: &str = "docker";
     /// The sandbox's own ext4 disk, or a builder's scratch space.
     pub const WRITABLE: &str = "writable";
     /// Where a builder leaves what it made.
@@ -52,6 +59,31 @@ pub const DISK_FOLDER: &str = "/run/vmrun/disk";
 pub const SHARES_FOLDER: &str = "/run/vmrun/shares";
 /// Where the guest's repository is when the work tree is the host's.
 pub const SHARED_GIT_FOLDER: &str = "/run/vmrun/git";
+/// Init's own program, which does small jobs under other names: see `guest/src/helper`.
+pub const HELPER: &str = "/run/vmrun/helper";
+/// The certificates that a guest trusts, the sandbox's authority among them.
+pub const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
+/// The same, where Debian's Java looks.
+pub const CA_KEYSTORE: &str = "/etc/ssl/certs/java/cacerts";
+/// What points the tools that bring their own roots at a bundle.
+pub const CA_VARIABLES: [&str; 9] = [
+    "SSL_CERT_FILE",
+    "NODE_EXTRA_CA_CERTS",
+    "REQUESTS_CA_BUNDLE",
+    "PIP_CERT",
+    "CARGO_HTTP_CAINFO",
+    "AWS_CA_BUNDLE",
+    "CONDA_SSL_VERIFY",
+    "DENO_CERT",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+];
+/// Where other distributions keep their bundle.
+pub const FOREIGN_CA_BUNDLES: [&str; 4] = [
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
 /// Holds a link to each disk's device, under its serial number.
 pub const DISKS_FOLDER: &str = "/dev/vmrun";
 /// Where a command in [`process::View::Tools`] finds the sandbox's root.
@@ -142,16 +174,6 @@ impl File {
 pub enum User {
     Root,
     Agent,
-}
-
-impl User {
-    /// The number of both the user and its group.
-    pub fn id(self) -> u32 {
-        match self {
-            Self::Root => 0,
-            Self::Agent => USER_ID,
-        }
-    }
 }
 
 /// Where a TCP connection made in the guest was going: the name that it looked up, or else the address.

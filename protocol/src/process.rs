@@ -53,6 +53,11 @@ pub struct Streams {
 }
 
 impl Streams {
+    /// All three are one terminal.
+    pub fn terminal(size: WindowSize) -> Self {
+        Self { stdin_is_terminal: true, stdout_is_terminal: true, stderr_is_terminal: true, outputs_joined: true, size }
+    }
+
     /// Whether the guest's terminal does the echoing and line editing, with the user's in raw mode. Otherwise the
     /// user's terminal is left alone, since another program in the pipeline may be using it.
     pub fn interactive(&self) -> bool {

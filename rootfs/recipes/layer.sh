@@ -12,13 +12,13 @@ write_layer() {
 }
 
 # Makes the absolute path $2 under the folder $1. A folder of a layer hides the owner and mode of the same folder in
-# the layers below, so those that exist in this machine's root are copied from there.
+# the layers below, so those that exist in this machine's root, or under $3, are copied from there.
 make_folders() {
-    local root=$1 path=$2
-    [[ $path == / ]] || make_folders "$root" "$(dirname "$path")"
+    local root=$1 path=$2 model=${3:-}$2
+    [[ $path == / ]] || make_folders "$root" "$(dirname "$path")" "${3:-}"
     mkdir -p "$root$path"
-    if [[ -d $path ]]; then
-        chown --reference="$path" "$root$path"
-        chmod --reference="$path" "$root$path"
+    if [[ -d $model ]]; then
+        chown --reference="$model" "$root$path"
+        chmod --reference="$model" "$root$path"
     fi
 }

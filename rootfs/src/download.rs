@@ -2,12 +2,13 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Seek, Write};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use reqwest::StatusCode;
 use reqwest::blocking::{Client, Response};
-use reqwest::header::{CONTENT_RANGE, RANGE};
+use reqwest::header::{AUTHORIZATION, CONTENT_RANGE, HeaderValue, RANGE};
 use sha2::{Sha256, Sha512};
 use url::Url;
 
@@ -26,16 +27,25 @@ pub(crate) struct Wanted {
     pub checksum: String,
 }
 
+#[derive(Clone)]
 pub struct Downloader {
-    client: Client,
+    pub(crate) client: Client,
+    /// It is not passed on when a server redirects to another.
+    pub(crate) authorization: Option<HeaderValue>,
 }
 
 impl Downloader {
     /// Trusts the system's roots and follows the proxy variables.
     pub fn new() -> Result<Self, Error> {
+        Self::dialling(None)
+    }
+
+    /// With `instead`, one host is reached at that address.
+    pub(crate) fn dialling(instead: Option<(&str, SocketAddr)>) -> Result<Self, Error> {
         crate::choose_tls_provider();
         let builder = Client::builder().user_agent(concat!("vmrun/", env!("CARGO_PKG_VERSION"))).timeout(MAX_SILENCE);
-        Ok(Self { client: builder.build().reading("the system's TLS certificates")? })
+        let builder = instead.into_iter().fold(builder, |builder, (host, address)| builder.resolve(host, address));
+        Ok(Self { client: builder.build().reading("the system's TLS certificates")?, authorization: None })
     }
 
     /// A small file that has no checksum yet.
@@ -104,6 +114,7 @@ impl Downloader {
 
     fn request(&self, url: &Url, start: u64) -> Result<Response, Cause> {
         let request = self.client.get(url.clone());
+        let request = self.authorization.iter().fold(request, |request, value| request.header(AUTHORIZATION, value));
         let request = if start > 0 { request.header(RANGE, format!("bytes={start}-")) } else { request };
         Ok(request.send().and_then(Response::error_for_status).map_err(reqwest::Error::without_url)?)
     }

@@ -1,4 +1,4 @@
-//! What a guest's root is made of: Debian's packages, layers, and the store that keeps them.
+//! What a guest's root is made of: Debian's packages, OCI images, layers, and the store that keeps them.
 //!
 //! This crate fetches and checks. It describes builds and runs no machine, and it never unpacks an archive to a
 //! path that the archive chose.
@@ -7,6 +7,7 @@ pub mod debian;
 mod download;
 pub mod emulator;
 pub mod npm;
+pub mod oci;
 pub mod recipe;
 pub mod registries;
 mod store;
@@ -14,7 +15,7 @@ mod store;
 use std::io;
 use std::path::{Path, PathBuf};
 
-pub use crate::store::{Digest, Draft, Store};
+pub use crate::store::{Digest, Draft, Listed, Store};
 
 /// Where long work reports to.
 pub trait Progress: Sync {
@@ -46,6 +47,8 @@ pub enum Error {
     Untrusted { suite: String, reason: String },
     #[error("cannot read {what}")]
     Malformed { what: String, source: Cause },
+    #[error("{0}")]
+    Image(String),
     #[error("Debian's archive has no package {0}")]
     NoPackage(String),
     #[error("cannot find a Debian mirror in {place}; set `debian-mirror` and `debian-keyring` in config.toml")]

@@ -14,14 +14,18 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 
 use crate::{About, Error, Progress, Size};
+
+/// How many are kept of something that changes with a project's branch.
+const VERSIONS: usize = 3;
 
 /// A SHA-256, in hexadecimal.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,7 +73,18 @@ pub(crate) fn hash<H: sha2::Digest>(mut reader: impl Read) -> io::Result<String>
 struct Record<T> {
     /// Each blob with its size, so that one that was deleted or cut short is noticed.
     blobs: Vec<(Digest, u64)>,
+    /// What it was made for, in words.
+    #[serde(default)]
+    about: String,
     value: T,
+}
+
+/// One thing that was built.
+pub struct Listed {
+    pub key: String,
+    pub about: String,
+    pub blobs: Vec<PathBuf>,
+    pub used_at: SystemTime,
 }
 
 pub struct Store {
@@ -81,6 +96,8 @@ pub struct Draft<'a> {
     store: &'a Store,
     folder: PathBuf,
     blobs: Vec<(Digest, u64)>,
+    /// What listings say it is for.
+    pub about: String,
 }
 
 impl Store {
@@ -130,19 +147,22 @@ impl Store {
         build: impl FnOnce(&mut Draft<'_>) -> Result<T, E>,
     ) -> Result<T, E> {
         if let Some(value) = self.get(key).filter(&usable) {
+            self.note_use(key);
             return Ok(value);
         }
+        let _no_sweeping = self.whole().and_then(|whole| whole.lock_shared().map(|()| whole)).at(&self.root)?;
         let _lock = self.lock(key, progress)?;
         if let Some(value) = self.get(key).filter(&usable) {
             return Ok(value);
         }
-        let mut draft = Draft { store: self, folder: self.root.join("drafts").join(key), blobs: Vec::new() };
+        let folder = self.root.join("drafts").join(key);
+        let mut draft = Draft { store: self, folder, blobs: Vec::new(), about: String::new() };
         // Whatever is there is from a build that was killed, since we hold the lock.
         let _ = fs::remove_dir_all(&draft.folder);
         fs::create_dir(&draft.folder).at(&draft.folder)?;
         let value = build(&mut draft)?;
         let replaced = self.record::<serde::de::IgnoredAny>(key);
-        let record = Record { blobs: std::mem::take(&mut draft.blobs), value };
+        let record = Record { blobs: std::mem::take(&mut draft.blobs), about: draft.about.clone(), value };
         let path = self.record_path(key);
         let mut file = tempfile::NamedTempFile::new_in(&draft.folder).at(&path)?;
         file.write_all(&serde_json::to_vec(&record).at(&path)?).and_then(|()| file.as_file().sync_all()).at(&path)?;
@@ -150,10 +170,86 @@ impl Store {
 
         let _ = fs::remove_dir_all(self.downloads(key));
         // Sandboxes hold their own links to the blobs that they use.
-        for blob in replaced.into_iter().flat_map(|old| old.blobs).filter(|blob| !record.blobs.contains(blob)) {
-            let _ = fs::remove_file(self.blob(&blob.0));
-        }
+        self.remove_unlisted(replaced.into_iter().flat_map(|old| old.blobs).map(|(digest, _)| self.blob(&digest)));
         Ok(record.value)
+    }
+
+    /// As [`Self::get_or_build`], where several versions are kept. A new one takes the place of the least used.
+    pub fn get_or_build_among<T: Serialize + DeserializeOwned, E: From<Error>>(
+        &self,
+        prefix: &str,
+        progress: &dyn Progress,
+        usable: impl Fn(&T) -> bool,
+        build: impl FnOnce(&mut Draft<'_>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let mut versions = self.versions(prefix);
+        match versions.iter().find_map(|key| Some((key, self.get(key).filter(&usable)?))) {
+            Some((key, value)) => {
+                self.note_use(key);
+                Ok(value)
+            }
+            None => self.get_or_build(&versions.pop().unwrap_or_default(), progress, usable, build),
+        }
+    }
+
+    /// The keys that [`Self::get_or_build_among`] uses, the one that was used last first.
+    pub fn versions(&self, prefix: &str) -> Vec<String> {
+        let mut keys: Vec<_> = (0..VERSIONS).map(|slot| format!("{prefix}-{slot}")).collect();
+        keys.sort_by_cached_key(|key| std::cmp::Reverse(self.used_at(key)));
+        keys
+    }
+
+    pub fn list(&self) -> Vec<Listed> {
+        let files = fs::read_dir(self.root.join("records")).into_iter().flatten().flatten();
+        let describe = |file: fs::DirEntry| {
+            let key = file.file_name().to_str()?.strip_suffix(".json")?.to_owned();
+            let Record { blobs, about, .. } = self.record::<serde::de::IgnoredAny>(&key)?;
+            let blobs = blobs.iter().map(|(digest, _)| self.blob(digest)).collect();
+            Some(Listed { used_at: self.used_at(&key)?, key, about, blobs })
+        };
+        files.filter_map(describe).collect()
+    }
+
+    /// Removes these records, and whatever is then left of no use. It waits for builds that are under way.
+    pub fn remove(&self, keys: &[String], progress: &dyn Progress) -> Result<(), Error> {
+        let whole = self.whole().at(&self.root)?;
+        if whole.try_lock().is_err() {
+            progress.step("Waiting for another vmrun's build", Size::Unknown);
+            whole.lock().at(&self.root)?;
+        }
+        keys.iter().map(|key| self.record_path(key)).try_for_each(|path| fs::remove_file(&path).at(&path))?;
+        let entries =
+            |folder| fs::read_dir(self.root.join(folder)).into_iter().flatten().flatten().map(|entry| entry.path());
+        self.remove_unlisted(entries("blobs"));
+        let is_orphan = |folder: &PathBuf| {
+            fs::read_dir(folder)
+                .into_iter()
+                .flatten()
+                .flatten()
+                .any(|file| file.metadata().is_ok_and(|file| file.nlink() == 1))
+        };
+        let leftovers = entries("drafts").chain(entries("downloads")).chain(entries("folders").filter(is_orphan));
+        leftovers.for_each(|folder| drop(fs::remove_dir_all(folder)));
+        Ok(())
+    }
+
+    /// Two records can name one blob.
+    fn remove_unlisted(&self, blobs: impl Iterator<Item = PathBuf>) {
+        let listed: Vec<_> = self.list().into_iter().flat_map(|listed| listed.blobs).collect();
+        blobs.filter(|blob| !listed.contains(blob)).for_each(|blob| drop(fs::remove_file(blob)));
+    }
+
+    /// Builds share a lock on this, and a removal takes it for itself.
+    fn whole(&self) -> io::Result<File> {
+        File::open(self.root.join("locks"))
+    }
+
+    fn note_use(&self, key: &str) {
+        let _ = File::open(self.record_path(key)).and_then(|record| record.set_modified(SystemTime::now()));
+    }
+
+    fn used_at(&self, key: &str) -> Option<SystemTime> {
+        fs::metadata(self.record_path(key)).and_then(|record| record.modified()).ok()
     }
 
     fn record<T: DeserializeOwned>(&self, key: &str) -> Option<Record<T>> {

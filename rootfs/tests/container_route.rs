@@ -61,8 +61,11 @@ impl Registry {
     fn push(&self, tag: &str, files: &[(&str, &[u8])]) {
         let manifests = [("arm64", &[][..]), ("amd64", files)].map(|(architecture, files)| {
             let platform = json!({"architecture": architecture, "os": "linux"});
-            let config = self.put("application/vnd.oci.image.config.v1+json", None, platform.to_string().into());
-            let layers = [self.put("application/vnd.oci.image.layer.v1.tar+gzip", None, layer(files))];
+            let (layer, mut config, mut plain) = (layer(files), platform.clone(), Vec::new());
+            std::io::copy(&mut flate2::read::GzDecoder::new(&layer[..]), &mut plain).unwrap();
+            config["rootfs"] = json!({"diff_ids": [format!("sha256:{}", hex::encode(sha2::Sha256::digest(plain)))]});
+            let config = self.put("application/vnd.oci.image.config.v1+json", None, config.to_string().into());
+            let layers = [self.put("application/vnd.oci.image.layer.v1.tar+gzip", None, layer)];
             let media_type = "application/vnd.oci.image.manifest.v1+json";
             let manifest = json!({"schemaVersion": 2, "mediaType": media_type, "config": config, "layers": layers});
             let mut descriptor = self.put(media_type, None, manifest.to_string().into());

@@ -11,12 +11,13 @@ use crate::settings::Settings;
 use crate::{Folders, advise, image, loans};
 
 /// All but the registries that have to be learned. It checks what it can before any download.
-pub fn gateway(folders: &Folders, settings: &Settings, models: Vec<Model>) -> Result<Config> {
+pub fn gateway(folders: &Folders, settings: &Settings, models: Vec<Model>, is_review: bool) -> Result<Config> {
     crate::network::proxies()?;
     let secrets = Secrets::of(folders);
     let mut policy =
         policy(folders, settings, settings.secret.iter().map(|flag| flag.loan(&secrets)).collect::<Result<_>>()?)?;
     policy.models = models;
+    policy.loans.retain(|_| !is_review);
     if let Some(tunnel) = policy.tunnel_with_credential() {
         let message = format!("{tunnel} cannot be tunnelled, because a credential is lent for it");
         return Err(advise(message, "leave out --tunnel; the gateway must see a request to add a credential"));
@@ -29,6 +30,13 @@ pub fn gateway(folders: &Folders, settings: &Settings, models: Vec<Model>) -> Re
         provider_tools: settings.provider_tools.clone(),
         ..Config::default()
     })
+}
+
+/// For a builder that runs the project's code.
+pub(crate) fn for_build(folders: &Folders, settings: &Settings) -> Result<Config> {
+    let policy = policy(folders, &Settings { host_port: Vec::new(), ..settings.clone() }, Vec::new())?;
+    let (connect_to, trust_roots) = (settings.connect_to.clone(), crate::network::host_roots());
+    Ok(Config { policy, connect_to, trust_roots, ..Config::default() })
 }
 
 fn policy(folders: &Folders, settings: &Settings, mut lent: Vec<Loan>) -> Result<Policy> {
@@ -49,7 +57,7 @@ fn policy(folders: &Folders, settings: &Settings, mut lent: Vec<Loan>) -> Result
 
 /// The policy that a new sandbox without an agent would have, as far as the cache knows the registries.
 pub fn planned(folders: &Folders, settings: &Settings) -> Result<Policy> {
-    let mut policy = gateway(folders, settings, Vec::new())?.policy;
+    let mut policy = gateway(folders, settings, Vec::new(), false)?.policy;
     policy.registries.extend(image::known_registries(folders, settings)?);
     Ok(policy)
 }

@@ -37,7 +37,7 @@ pub struct Checkpoint {
 }
 
 impl Stored for Checkpoint {
-    const FORMAT: u32 = 1;
+    const FORMAT: u32 = 2;
 }
 
 fn path(folder: &Path, number: u32, extension: &str) -> PathBuf {
@@ -169,7 +169,7 @@ impl Handle {
                 present.workspace
             }
         };
-        for pinned in record.layers.iter().map(String::as_str).chain(["kernel", "modules"]) {
+        for pinned in record.layers.iter().chain(&record.tools).map(String::as_str).chain(["kernel", "modules"]) {
             fs::hard_link(self.folder.join(pinned), copy.path(pinned))?;
         }
         copy_repository(&self.folder.join("repository"), &copy.path("repository"))?;

@@ -1,6 +1,7 @@
 //! What the user has decided about one project. It is kept in the data folder, under the project's real path, so
 //! that nothing in a repository can claim it.
 
+use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -10,12 +11,16 @@ use sha2::{Digest, Sha256};
 use vmrun_gateway::Rule;
 
 use crate::Folders;
+use crate::settings::{OWN_FILE, ProjectFile};
 use crate::stored::{self, Stored};
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Choices {
     /// The SHA-256 of the `vmrun.toml` that was approved.
-    pub approved: Option<String>,
+    approved: Option<String>,
+    /// The same for the project's other files, by their paths.
+    #[serde(default)]
+    approved_others: BTreeMap<String, String>,
     pub allow: Vec<Rule>,
     pub deny: Vec<Rule>,
 }
@@ -27,6 +32,22 @@ impl Stored for Choices {
 impl Choices {
     pub fn about(root: &Path, folders: &Folders) -> Result<Self> {
         Ok(stored::read(&path(root, folders))?.unwrap_or_default())
+    }
+
+    pub fn approves(&self, file: &ProjectFile) -> bool {
+        let digest = if file.name == OWN_FILE { self.approved.as_ref() } else { self.approved_others.get(file.name) };
+        digest == Some(&file.digest)
+    }
+
+    pub fn approve(&mut self, file: &ProjectFile) {
+        match file.name {
+            OWN_FILE => self.approved = Some(file.digest.clone()),
+            name => drop(self.approved_others.insert(name.into(), file.digest.clone())),
+        }
+    }
+
+    pub fn revoke(&mut self) {
+        (self.approved, self.approved_others) = Default::default();
     }
 
     pub fn change(root: &Path, folders: &Folders, change: impl FnOnce(&mut Self)) -> Result<()> {

@@ -7,12 +7,13 @@ use std::thread;
 
 use anyhow::{Context, Result, anyhow};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
-use vmrun_protocol::USER_HOME;
-use vmrun_protocol::process::{CHUNK_BYTES, Exit, Input, Stream};
+use vmrun_protocol::process::{CHUNK_BYTES, Command, Exit, Input, Runner, Stream, View};
+use vmrun_protocol::{USER_HOME, User};
 
+use crate::machine::Link;
 use crate::supervisor::{Connection, InputSender, Report};
 use crate::tail::Tail;
-use crate::{Handle, advise, unpack};
+use crate::{Handle, Results, advise, unpack};
 
 const SEND: &str = include_str!("../guest/copy-out.sh");
 const RECEIVE: &str = include_str!("../guest/copy-in.sh");
@@ -35,8 +36,11 @@ impl Handle {
         }
         let staging = tempfile::tempdir_in(&folder).with_context(|| format!("cannot write in {}", folder.display()))?;
         let item = staging.path().join("item");
+        let is_unwanted =
+            if self.record()?.workspace.review.is_some() { vmrun_workspace::acts_unasked } else { |_: &[u8]| false };
         let mut output = Output::of(exec(script(SEND, [from.as_os_str()]))?);
-        let left_out = unpack::unpack(&mut output, &item).with_context(|| format!("cannot copy {}", from.display()))?;
+        let left_out = unpack::unpack(&mut output, &item, is_unwanted)
+            .with_context(|| format!("cannot copy {}", from.display()))?;
         output.finish()?;
         if item.symlink_metadata().is_err() {
             return Err(advise(format!("{} is a link or a device", from.display()), "name the file that it leads to"));
@@ -82,7 +86,7 @@ impl Handle {
     /// A relative path starts at the project's root.
     fn in_guest(&self, path: &Path) -> Result<PathBuf> {
         let path = path.strip_prefix("~").map_or_else(|_| path.into(), |rest| Path::new(USER_HOME).join(rest));
-        Ok(crate::exchange::tidied(&self.record()?.workspace.project.root().join(path)))
+        Ok(crate::exchange::tidied(&self.record()?.workspace.place().join(path)))
     }
 
     /// Gives the folder that `path` is in. An agent's work can put a link in the project, and in any writable share.
@@ -107,6 +111,44 @@ impl Handle {
         self.require_no_live_writer(&folder.join(path.file_name().unwrap_or_default()))?;
         Ok(folder)
     }
+}
+
+/// Fails before a run for results that could not be put in place after it.
+pub fn check_destination(Results { outside, .. }: &Results) -> Result<()> {
+    if outside.symlink_metadata().is_ok() {
+        return Err(advise(
+            format!("{} exists", outside.display()),
+            "remove it, or give another place as --out PATH:DESTINATION",
+        ));
+    }
+    let folder = outside.parent().filter(|folder| folder.is_dir());
+    folder.map(drop).with_context(|| format!("there is no folder for {}", outside.display()))
+}
+
+/// Copies what a stranger's code has made. Gives where it is, and what was left out of it.
+pub fn bring_results(
+    guest: &Link,
+    root: &Path,
+    Results { inside, outside }: &Results,
+) -> Result<(String, Vec<String>)> {
+    let copy = || -> Result<_> {
+        let staging = tempfile::tempdir_in(outside.parent().unwrap_or(outside))?;
+        let (item, (mut archive, mut to_archive)) = (staging.path().join("item"), io::pipe()?);
+        let from = crate::exchange::tidied(&root.join(inside));
+        let command = Command::script(SEND, [from.into()], User::Root, View::Sandbox);
+        let left_out = thread::scope(|scope| {
+            let sending = scope.spawn(move || guest.run(command, &mut io::empty(), &mut to_archive));
+            let unpacked = unpack::unpack(&mut archive, &item, vmrun_workspace::acts_unasked);
+            // An archive is padded to a whole record, and no further.
+            let _ = io::copy(&mut archive.take(if unpacked.is_ok() { 1 << 20 } else { 0 }), &mut io::sink());
+            let sent = sending.join().expect("the thread does not panic");
+            unpacked.and_then(|left_out| Ok(sent.map(|()| left_out)?))
+        })?;
+        anyhow::ensure!(item.symlink_metadata().is_ok(), "it is a link or a device");
+        renameat_with(CWD, &item, CWD, outside, RenameFlags::NOREPLACE)?;
+        Ok((outside.display().to_string(), left_out.iter().map(|path| path.display().to_string()).collect()))
+    };
+    copy().with_context(|| format!("cannot bring back {}", inside.display()))
 }
 
 fn script<const N: usize>(text: &str, arguments: [&OsStr; N]) -> Vec<OsString> {

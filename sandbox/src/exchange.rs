@@ -24,6 +24,19 @@ impl Handle {
         Ok(record)
     }
 
+    /// Fails for a sandbox whose project is not the user's.
+    pub fn require_own_project(&self) -> Result<Record> {
+        let (name, record) = (&self.name, self.require_clone()?);
+        if record.workspace.review.is_some() {
+            let hint = format!("`vmrun diff {name}` shows what changed, and `vmrun cp` copies files");
+            return Err(advise(
+                format!("the sandbox {name} holds a pull request, which is kept apart from your work"),
+                hint,
+            ));
+        }
+        Ok(record)
+    }
+
     /// A guest that can write there could swap a folder for a link between our look at a path and our use of it.
     pub(crate) fn require_no_live_writer(&self, place: &Path) -> Result<()> {
         for other in Self::all(&self.folders)?.iter().filter(|other| other.is_running()) {
@@ -60,7 +73,7 @@ impl Handle {
 
     /// Also gives the folder that holds whatever was replaced.
     pub fn apply(&self, named: &[PathBuf]) -> Result<(Merged, PathBuf)> {
-        let record = self.require_clone()?;
+        let record = self.require_own_project()?;
         let named =
             named.iter().map(|path| from_root(path, record.workspace.project.root())).collect::<Result<Vec<_>>>()?;
         self.require_no_live_writer(record.workspace.project.root())?;
@@ -82,7 +95,7 @@ impl Handle {
 
     /// Gives `None` for a stopped sandbox, which must be started with [`crate::Task::Sync`].
     pub fn sync(&self) -> Result<Option<Merged>> {
-        self.require_clone()?;
+        self.require_own_project()?;
         self.ask(&Order::Sync)
     }
 }

@@ -184,9 +184,20 @@ impl Handle {
 
     /// Gives `None` if the sandbox is stopped.
     pub fn exec(&self, arguments: Vec<OsString>, streams: Streams) -> Result<Option<Connection>> {
+        let here = std::env::current_dir().unwrap_or_default();
+        self.exec_in(self.record()?.workspace.in_guest(&here), arguments, streams)
+    }
+
+    /// The same, in a folder of the guest's.
+    pub fn exec_in(&self, folder: PathBuf, arguments: Vec<OsString>, streams: Streams) -> Result<Option<Connection>> {
         let variables =
             crate::guest_files::terminal_variables().map(|(name, value)| (name.into(), value.into())).collect();
-        self.open(&Order::Exec { arguments, streams, folder: std::env::current_dir().unwrap_or_default(), variables })
+        self.open(&Order::Exec { arguments, streams, folder: folder.into(), variables })
+    }
+
+    /// A connection to a port on the guest's loopback.
+    pub fn connect(&self, port: u16) -> Result<UnixStream> {
+        self.send(&Order::Connect(port))?.map(|((), socket)| socket).ok_or_else(|| self.not_running())
     }
 
     /// Gives whether it was running. By force, nothing is saved first.

@@ -11,6 +11,7 @@ pub mod choices;
 mod confine;
 mod copy;
 mod desktop;
+pub mod detect;
 pub mod doctor;
 mod engine;
 mod exchange;
@@ -40,9 +41,9 @@ pub use vmrun_rootfs::{Progress, Size};
 pub use crate::engine::Engine;
 pub use crate::folders::Folders;
 pub use crate::handle::{Handle, Probe, Status, current_project};
-pub use crate::image::{AgentUpdate, update_agents, update_base};
+pub use crate::image::{AgentUpdate, cache, update_agents, update_base};
 pub use crate::network::{Logged, Place, Trouble};
-pub use crate::prepare::{NoCredential, Prepared, Task, Which, Wish, prepare};
+pub use crate::prepare::{NoCredential, Prepared, Results, Review, Task, Which, Wish, prepare};
 
 /// An error with a next step. The command line prints the step on a line of its own.
 #[derive(Debug, Clone, serde::Serialize, serde::Deserialize, thiserror::Error)]
@@ -68,10 +69,17 @@ fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
-fn random<const N: usize>() -> std::io::Result<[u8; N]> {
+pub fn random<const N: usize>() -> std::io::Result<[u8; N]> {
     let mut bytes = [0; N];
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
     Ok(bytes)
+}
+
+/// A word that a shell reads back as it is.
+pub fn quoted(word: &str) -> String {
+    let is_plain =
+        !word.is_empty() && word.chars().all(|character| character.is_alphanumeric() || "/._-+:@".contains(character));
+    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }
 
 pub fn since_epoch() -> std::time::Duration {

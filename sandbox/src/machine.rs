@@ -4,7 +4,7 @@ mod link;
 mod plan;
 mod template;
 
-use std::io::{self, Read, Write};
+use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -79,7 +79,7 @@ impl Machine {
 
     fn new(processes: Vec<Owned>, dialer: OwnedFd, changes: Option<UnixStream>, log: io::PipeReader) -> Result<Self> {
         let (link, tail) = (Link::new(dialer, &processes[0].0, changes.is_some())?, Arc::new(Mutex::default()));
-        let log_reader = Some(keep_tail(log, tail.clone()));
+        let log_reader = Some(crate::tail::follow(log, tail.clone()));
         Ok(Self { processes, link, changes, untried: None, log: tail, log_reader })
     }
 
@@ -152,13 +152,4 @@ impl std::ops::Deref for Machine {
     fn deref(&self) -> &Link {
         &self.link
     }
-}
-
-fn keep_tail(mut source: io::PipeReader, log: Arc<Mutex<Tail>>) -> JoinHandle<()> {
-    thread::spawn(move || {
-        let mut buffer = [0; 4096];
-        while let Ok(length @ 1..) = source.read(&mut buffer) {
-            let _ = lock(&log).write(&buffer[..length]);
-        }
-    })
 }

@@ -37,6 +37,9 @@ const PRIVATE_FOLDERS: [&str; 16] = [
 ];
 const SYSTEM_FOLDERS: [&str; 6] = ["/dev", "/proc", "/sys", "/etc", "/run/user", "/run/vmrun"];
 
+/// Where the guest holds on to what set-up has put in the clone, while the share covers that.
+const PREBUILT_FOLDER: &str = "/run/vmrun/prebuilt";
+
 /// `SRC[:DST][:rw]`.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Mount {
@@ -111,8 +114,8 @@ impl Shared {
         Self::new(folder, target, mount.writable.then_some(shadow), folders)
     }
 
-    pub(crate) fn project(root: &Path, folders: &Folders, shadow: PathBuf) -> Result<Self> {
-        Ok(Self { is_project: true, ..Self::new(root.into(), root.into(), Some(shadow), folders)? })
+    pub(crate) fn project(root: &Path, place: &Path, folders: &Folders, shadow: PathBuf) -> Result<Self> {
+        Ok(Self { is_project: true, ..Self::new(root.into(), place.into(), Some(shadow), folders)? })
     }
 
     fn new(folder: PathBuf, target: PathBuf, shadow: Option<PathBuf>, folders: &Folders) -> Result<Self> {
@@ -178,6 +181,23 @@ impl Shared {
         entries.filter(is_work).take(100).map(|entry| entry.path().to_string_lossy().into()).collect()
     }
 
+    /// Refuses a mount that would show any of these paths.
+    pub(crate) fn check_against(&self, denied: &[PathBuf]) -> Result<()> {
+        let folder = Path::new(&self.folder);
+        let mut denied = denied.iter().map(|path| path.canonicalize().unwrap_or_else(|_| path.clone()));
+        match denied.find(|path| folder.starts_with(path) || path.starts_with(folder)) {
+            Some(path) => Err(advise(
+                format!(
+                    "cannot share {}: your settings say that {} is not to be read",
+                    folder.display(),
+                    path.display()
+                ),
+                "share another folder; `vmrun config` shows where never-mount is set",
+            )),
+            None => Ok(()),
+        }
+    }
+
     pub(crate) fn writable_folder(&self) -> Option<&Path> {
         self.shadow.as_ref().map(|_| self.folder.as_ref())
     }
@@ -238,12 +258,13 @@ pub(crate) fn guest_mounts(shares: &[Shared]) -> Mounts {
         let target = Path::new(&share.target);
         // The share covers the clone, whose repository goes on serving from another place.
         binds.extend(share.is_project.then(|| bind(target.join(".git"), SHARED_GIT_FOLDER.into(), false)));
+        let has_folder = |path: &&OsString| Path::new(&share.folder).join(path).parent().is_some_and(Path::is_dir);
+        let aside = |path| Path::new(PREBUILT_FOLDER).join(path);
+        let prebuilt = || share.rules.prebuilt_folders.iter().filter(has_folder);
+        binds.extend(prebuilt().map(|path| bind(target.join(path), aside(path), false)));
         binds.push(bind(Path::new(SHARES_FOLDER).join(index.to_string()), target.into(), share.shadow.is_none()));
-        let own = share
-            .rules
-            .build_folders
-            .iter()
-            .filter(|path| Path::new(&share.folder).join(path).parent().is_some_and(Path::is_dir));
+        binds.extend(prebuilt().map(|path| bind(aside(path), target.join(path), false)));
+        let own = share.rules.build_folders.iter().filter(has_folder);
         binds.extend(own.map(|path| bind(Path::new(DISK_FOLDER).join("built").join(path), target.join(path), false)));
     }
     Mounts { tag: share::TAG.into(), replay_time: share::REPLAY_TIME, binds }

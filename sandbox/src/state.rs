@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `sandbox.json` | the [`Record`], in a numbered format |
 //! | `disk` | the writable ext4 disk, which the host never interprets |
-//! | `kernel`, `modules`, `base`, `agent`, `project` | its own links to what it boots from, so the cache can go |
+//! | `kernel`, `modules`, and each layer's name | its own links to what it boots from, so the cache can go |
 //! | `repository` | the private git repository |
 //! | `shadow-N` | what the guest made under hidden names in its Nth share |
 //! | `checkpoints` | copies of the disk, each with a record of its own |
@@ -13,6 +13,7 @@
 //!
 //! Whoever runs or changes a sandbox holds a lock on its folder.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -71,6 +72,12 @@ pub struct Record {
     pub(crate) flags: Settings,
     /// Topmost first.
     pub(crate) layers: Vec<String>,
+    /// Layers that are not part of the root.
+    #[serde(default)]
+    pub(crate) tools: Vec<String>,
+    /// Those that its image sets.
+    #[serde(default)]
+    pub(crate) variables: BTreeMap<String, String>,
     /// Where the apt of its base downloads from.
     pub(crate) apt: Vec<Download>,
     /// The branch that work returns to.
@@ -84,7 +91,7 @@ pub struct Record {
 }
 
 impl Stored for Record {
-    const FORMAT: u32 = 1;
+    const FORMAT: u32 = 2;
 }
 
 impl Record {
@@ -99,6 +106,8 @@ impl Record {
             agent,
             flags,
             layers: Vec::new(),
+            tools: Vec::new(),
+            variables: BTreeMap::new(),
             apt: Vec::new(),
             branch,
             unreturned: false,

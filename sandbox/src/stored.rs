@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::advise;
 
+/// So far each format only adds to the one before, and what it adds has a default.
 pub trait Stored: Serialize + DeserializeOwned {
     const FORMAT: u32;
 }
@@ -32,7 +33,7 @@ pub fn read<T: Stored>(path: &Path) -> Result<Option<T>> {
     };
     let Numbered { format, contents } =
         serde_json::from_slice::<Numbered<serde_json::Value>>(&bytes).with_context(unreadable)?;
-    if format != T::FORMAT {
+    if format > T::FORMAT {
         return Err(advise(format!("{} has format {format}, from a newer vmrun", path.display()), "upgrade vmrun"));
     }
     serde_json::from_value(contents).map(Some).with_context(unreadable)
@@ -66,7 +67,7 @@ pub fn assert_opens_whole<T: Stored>(sample: &str) {
     fn holds(all: &serde_json::Value, part: &serde_json::Value) -> bool {
         match (all, part) {
             (serde_json::Value::Object(all), serde_json::Value::Object(part)) => {
-                part.iter().all(|(key, value)| all.get(key).is_some_and(|own| holds(own, value)))
+                part.iter().all(|(key, value)| key == "format" || all.get(key).is_some_and(|own| holds(own, value)))
             }
             (serde_json::Value::Array(all), serde_json::Value::Array(part)) => {
                 all.len() == part.len() && all.iter().zip(part).all(|(own, value)| holds(own, value))

@@ -1,7 +1,9 @@
 //! The end of a log that a guest writes. However much comes, little is kept.
 
 use std::collections::VecDeque;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
 
 const MAX_BYTES: usize = 16 << 10;
 const MAX_LINES: usize = 60;
@@ -17,6 +19,16 @@ impl Tail {
         let lines: Vec<_> = text.lines().map(str::trim_end).filter(|line| !line.is_empty()).collect();
         lines[lines.len().saturating_sub(MAX_LINES)..].join("\n")
     }
+}
+
+/// Keeps the end of what comes through a pipe.
+pub fn follow(mut source: io::PipeReader, log: Arc<Mutex<Tail>>) -> JoinHandle<()> {
+    thread::spawn(move || {
+        let mut buffer = [0; 4096];
+        while let Ok(length @ 1..) = source.read(&mut buffer) {
+            let _ = crate::lock(&log).write(&buffer[..length]);
+        }
+    })
 }
 
 impl Write for Tail {

@@ -31,8 +31,9 @@ impl Read for Rationed<'_> {
     }
 }
 
-/// The archive's one top entry becomes `to`, which must not exist. Gives the first few entries that were left out.
-pub fn unpack(source: &mut dyn Read, to: &Path) -> Result<Vec<PathBuf>> {
+/// The archive's one top entry becomes `to`, which must not exist. Gives the first few entries that were left out,
+/// among them those under it whose paths are `unwanted`.
+pub fn unpack(source: &mut dyn Read, to: &Path, unwanted: fn(&[u8]) -> bool) -> Result<Vec<PathBuf>> {
     let left = Cell::new(MAX_HEADER_BYTES);
     let mut archive = tar::Archive::new(Rationed { source, left: &left });
     let (mut links, mut left_out, mut bytes, mut link_bytes) = (Vec::new(), Vec::new(), 0u64, 0);
@@ -52,9 +53,13 @@ pub fn unpack(source: &mut dyn Read, to: &Path) -> Result<Vec<PathBuf>> {
         };
         let path = inside.iter().fold(to.to_owned(), |path, part| path.join(part));
         left.set(entry.size() + MAX_HEADER_BYTES);
-        let made = match (entry.header().entry_type(), entry.link_name()?.map(|target| target.into_owned())) {
-            (EntryType::Directory, _) => fs::create_dir(&path),
-            (EntryType::Regular, _) => {
+        let is_wanted = !unwanted(inside.iter().collect::<PathBuf>().as_os_str().as_encoded_bytes());
+        let made = match (
+            is_wanted.then(|| entry.header().entry_type()),
+            entry.link_name()?.map(|target| target.into_owned()),
+        ) {
+            (Some(EntryType::Directory), _) => fs::create_dir(&path),
+            (Some(EntryType::Regular), _) => {
                 let mode = if entry.header().mode()? & 0o100 == 0 { 0o666 } else { 0o777 };
                 let file = File::options().write(true).create_new(true).mode(mode).open(&path);
                 file.and_then(|mut file| io::copy(&mut entry, &mut file)).and_then(|copied| {
@@ -65,7 +70,7 @@ pub fn unpack(source: &mut dyn Read, to: &Path) -> Result<Vec<PathBuf>> {
                 })
             }
             // Its folder exists by now as a real one, so no other link can take that folder's place.
-            (EntryType::Symlink, Some(target))
+            (Some(EntryType::Symlink), Some(target))
                 if stays_inside(&target, inside.len()) && path.parent().is_some_and(Path::is_dir) =>
             {
                 link_bytes += target.as_os_str().len() + path.as_os_str().len();
@@ -129,7 +134,7 @@ mod tests {
         let to = folder.path().join("out");
         let entries =
             [("x/", ""), ("x/a/", ""), ("x/f", ""), ("x/a/in", "../f"), ("x/up", ".."), ("x/key", "/etc/passwd")];
-        assert_eq!(unpack(&mut &archive(&entries)[..], &to).unwrap(), ["x/up", "x/key"].map(Path::new));
+        assert_eq!(unpack(&mut &archive(&entries)[..], &to, |_| false).unwrap(), ["x/up", "x/key"].map(Path::new));
         assert_eq!(fs::metadata(to.join("a/in")).unwrap().permissions().mode() & 0o7100, 0o100);
     }
 
@@ -139,7 +144,7 @@ mod tests {
         header.set_entry_type(EntryType::GNULongName);
         header.set_size(1 << 32);
         header.set_cksum();
-        let error = unpack(&mut header.as_bytes().chain(io::repeat(b'a')), Path::new("/none")).unwrap_err();
+        let error = unpack(&mut header.as_bytes().chain(io::repeat(b'a')), Path::new("/none"), |_| false).unwrap_err();
         assert!(format!("{error:#}").contains("a header is too long"));
     }
 
@@ -149,7 +154,7 @@ mod tests {
             let folder = tempfile::tempdir().unwrap();
             let outer = folder.path().canonicalize().unwrap();
             let entries: Vec<_> = [("x/", "")].into_iter().chain(entries.iter().map(|(name, target)| (&**name, &**target))).collect();
-            let _ = unpack(&mut &archive(&entries)[..], &outer.join("out"));
+            let _ = unpack(&mut &archive(&entries)[..], &outer.join("out"), |_| false);
             prop_assert_eq!(fs::read_dir(&outer).unwrap().count(), 1);
             for (name, _) in &entries[1..] {
                 let found = outer.join("out").join(&name[2..]).canonicalize();

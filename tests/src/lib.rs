@@ -13,6 +13,7 @@ pub mod forge;
 pub mod mock;
 pub mod model;
 pub mod processes;
+pub mod registry;
 pub mod terminal;
 pub mod user;
 

@@ -21,6 +21,11 @@ pub fn authority_pem() -> String {
     AUTHORITY.pem()
 }
 
+pub fn certify(host: &str) -> (rcgen::Certificate, KeyPair) {
+    let key = KeyPair::generate().unwrap();
+    (CertificateParams::new([host.to_owned()]).unwrap().signed_by(&key, &AUTHORITY).unwrap(), key)
+}
+
 #[derive(Debug, Clone)]
 pub struct Request {
     /// The method and the target.
@@ -48,8 +53,7 @@ impl Mock {
         host: &str,
         answer: impl Fn(&Request, &mut dyn Write) -> io::Result<()> + Send + Sync + 'static,
     ) -> Self {
-        let key = KeyPair::generate().unwrap();
-        let certificate = CertificateParams::new([host.to_owned()]).unwrap().signed_by(&key, &AUTHORITY).unwrap();
+        let (certificate, key) = certify(host);
         let key = PrivatePkcs8KeyDer::from(key.serialize_der());
         #[expect(deprecated, reason = "the product uses this provider too")]
         let builder = ServerConfig::builder();

@@ -75,9 +75,18 @@ impl User {
 
     /// Makes `host` lead to the mock, and makes this user trust the mocks' authority. It allows nothing.
     pub fn route(&mut self, host: &str, mock: &Mock) {
-        self.options.push(format!("--connect-to={host}:443:127.0.0.1:{}", mock.port));
+        self.route_to_port(host, mock.port);
+    }
+
+    pub fn route_to_port(&mut self, host: &str, port: u16) {
+        self.options.push(format!("--connect-to={host}:443:127.0.0.1:{port}"));
         let roots = self.write("roots.pem", &crate::mock::authority_pem());
         self.set("SSL_CERT_FILE", roots.to_str().unwrap());
+    }
+
+    /// For a test that has mocks, and downloads packages too.
+    pub fn trust_system_roots_too(&mut self) {
+        self.set("SSL_CERT_DIR", "/etc/ssl/certs");
     }
 
     pub fn command(&self, program: &str) -> Command {
@@ -89,8 +98,10 @@ impl User {
 
     /// The arguments for `vmrun`, with this user's options where they apply.
     pub fn arguments(&self, arguments: &[&str]) -> Vec<String> {
-        let starts_sandbox =
-            matches!(arguments[0], "claude" | "codex" | "copilot" | "droid" | "gemini" | "opencode" | "shell" | "run");
+        let starts_sandbox = matches!(
+            arguments[0],
+            "claude" | "codex" | "copilot" | "droid" | "gemini" | "opencode" | "shell" | "run" | "pr"
+        );
         let options = self.options.iter().filter(|_| starts_sandbox).map(String::as_str);
         [arguments[0]].into_iter().chain(options).chain(arguments[1..].iter().copied()).map(Into::into).collect()
     }

@@ -8,7 +8,7 @@ use crate::git::{Git, Oid, os_string, revisions};
 use crate::settings::Settings;
 use crate::{Error, Workspace};
 
-const MAX_LISTED_COMMITS: usize = 10;
+const MAX_LISTED: usize = 10;
 
 /// What became of the last save.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -39,6 +39,9 @@ pub struct Changes {
     pub newest: Vec<String>,
     /// Such as "2 files changed, 3 insertions(+)".
     pub diffstat: String,
+    /// For a pull request, the first few that changed.
+    #[serde(default)]
+    pub files: Vec<String>,
     /// Paths that deserve a look before they are used, each with the reason.
     pub flags: Vec<(String, String)>,
 }
@@ -109,8 +112,10 @@ impl Workspace {
         };
         let commit = self.final_commit(head, &saved.tree)?;
         self.private.call(["update-ref", &format!("refs/saved/{commit}"), commit.as_str()]).output()?;
-        let commit = if self.state.project.is_repository() { self.deliver(&commit)? } else { commit };
-        let branch = self.state.project.is_repository().then(|| self.write_branch(name, &commit)).transpose()?;
+        let takes_branch = self.state.project.is_repository() && self.state.review.is_none();
+        let commit = if takes_branch { self.deliver(&commit)? } else { commit };
+        let branch = takes_branch.then(|| self.write_branch(name, &commit)).transpose()?;
+        let files = if self.state.review.is_some() { self.changes(&start, &saved.tree)? } else { Vec::new() };
 
         let new_commits = revisions([&commit], &self.state.given);
         let log = self.private.call(["log", "--stdin", "--format=%h %<(100,trunc)%s"]).feed(&new_commits)?;
@@ -120,8 +125,9 @@ impl Workspace {
         returned.changes = Some(Changes {
             branch,
             commit,
+            files: files.iter().take(MAX_LISTED).map(crate::tree::Change::shown).collect(),
             commit_count: log.lines().count(),
-            newest: log.lines().take(MAX_LISTED_COMMITS).map(|line| line.trim_end().into()).collect(),
+            newest: log.lines().take(MAX_LISTED).map(|line| line.trim_end().into()).collect(),
             flags: self.flags(&start, &saved.tree)?,
             diffstat: String::from_utf8_lossy(&diffstat).trim().into(),
         });

@@ -30,7 +30,7 @@ impl Workspace {
             room = room.saturating_sub(contents.len() as u64);
             expected.extend([format!("{} blob {}\n", after.oid, contents.len()).as_bytes(), &contents, b"\n"].concat());
             blobs.push(&after.oid);
-            files.push(File::new(path, contents, User::Agent));
+            files.push(File::new(self.state.in_guest(&path), contents, User::Agent));
         }
         // This also finds a file that was edited again after it was recorded.
         let are_as_recorded =

@@ -139,6 +139,11 @@ impl Git {
             .fold(git, |git, (name, value)| git.with(name, value))
     }
 
+    /// The same with `transport` in place of the user's files, which would run each credential helper a second time.
+    pub fn online(&self, transport: &[(Vec<u8>, Vec<u8>)]) -> Self {
+        self.with_login().with("GIT_CONFIG_GLOBAL", "/dev/null").with_config(transport)
+    }
+
     /// Through the environment, since a value may be a password and other users can read arguments.
     pub fn with_config(&self, entries: &[(Vec<u8>, Vec<u8>)]) -> Self {
         entries.iter().enumerate().fold(

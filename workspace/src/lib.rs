@@ -10,12 +10,14 @@ mod branch;
 mod edits;
 mod flags;
 mod git;
+mod inputs;
 mod merge;
 mod mirror;
 mod names;
 mod project;
 mod quarantine;
 mod remotes;
+mod review;
 mod save;
 mod seed;
 mod selection;
@@ -26,6 +28,7 @@ mod snapshot;
 mod sync;
 mod tree;
 
+use std::ffi::OsString;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -37,11 +40,13 @@ pub use crate::apply::{ChangedFile, Merged};
 pub use crate::branch::{Changes, Returned};
 use crate::git::Git;
 pub use crate::git::{LOGIN_VARIABLES, Oid};
+pub use crate::inputs::Found;
 pub use crate::mirror::Mirror;
-pub use crate::names::is_secret;
+pub use crate::names::{acts_unasked, is_secret};
 pub use crate::project::Project;
 pub use crate::quarantine::Limits;
 pub use crate::remotes::{Remote, Remotes};
+pub use crate::review::{PullRequest, Review};
 pub use crate::save::Saved;
 pub use crate::seed::{LAYER_SCRIPT, Layer, Seed};
 pub use crate::selection::Selection;
@@ -95,6 +100,60 @@ pub struct State {
     pub shared: bool,
     /// With a shared work tree, the repositories inside it are only asked what they ignore.
     shared_inner: Vec<Project>,
+    /// Where the guest has the project, if that is not where the host has it.
+    #[serde(default)]
+    place: Option<OsString>,
+    /// What a set-up layer adds to the project, from its root. Folders end in a slash.
+    #[serde(default)]
+    pub outputs: Vec<String>,
+    /// The project is a pull request. Nothing of the user's goes in, and nothing comes back.
+    #[serde(default)]
+    pub review: Option<Review>,
+}
+
+impl State {
+    fn new(project: Project, selection: Selection, baseline: Oid) -> Self {
+        Self {
+            project,
+            selection,
+            baseline,
+            head: None,
+            untracked: Vec::new(),
+            given: Vec::new(),
+            saved: None,
+            earlier_heads: Vec::new(),
+            stored_bytes: 0,
+            returned: None,
+            signs: false,
+            inner: Vec::new(),
+            shared: false,
+            shared_inner: Vec::new(),
+            place: None,
+            outputs: Vec::new(),
+            review: None,
+        }
+    }
+
+    /// The project's root in the guest.
+    pub fn place(&self) -> &Path {
+        self.place.as_ref().map_or(self.project.root(), Path::new)
+    }
+
+    /// Where the guest has a folder of the host's. Any that is outside the project gives its root.
+    pub fn in_guest(&self, folder: &Path) -> PathBuf {
+        self.place()
+            .components()
+            .chain(folder.strip_prefix(self.project.root()).into_iter().flat_map(Path::components))
+            .collect()
+    }
+
+    /// For a project that has yet to go in.
+    pub fn move_to(&mut self, place: &Path) -> Result<(), Error> {
+        project::check_guest_place(place)?;
+        self.place = Some(place.components().collect::<PathBuf>().into());
+        let places: Vec<_> = self.inner.iter().map(|inner| self.in_guest(inner.project.root())).collect();
+        self.inner.iter_mut().zip(places).try_for_each(|(inner, place)| inner.move_to(&place))
+    }
 }
 
 /// A project together with one sandbox's private repository.
@@ -123,23 +182,8 @@ impl Workspace {
             snapshot.adopt(&path, inner_snapshot);
             inner.push(workspace.state);
         }
-        let (head, baseline, given) = (snapshot.head.clone(), snapshot.work.clone(), snapshot.tips());
-        let state = State {
-            project,
-            selection,
-            head,
-            baseline,
-            untracked: Vec::new(),
-            given,
-            saved: None,
-            earlier_heads: Vec::new(),
-            stored_bytes: 0,
-            returned: None,
-            signs: false,
-            inner,
-            shared: false,
-            shared_inner: Vec::new(),
-        };
+        let (head, given) = (snapshot.head.clone(), snapshot.tips());
+        let state = State { head, given, inner, ..State::new(project, selection, snapshot.work.clone()) };
         let mut workspace = Self { settings: settings.into(), ..Self::open(state, folder)? };
         workspace.state.untracked = untracked(&workspace.changes(&snapshot.staged, &snapshot.work)?);
         Ok((workspace, snapshot))
@@ -159,11 +203,11 @@ impl Workspace {
     pub fn open(state: State, folder: &Path) -> Result<Self, Error> {
         Ok(Self {
             private: Git::private(folder, &state.project)?,
+            settings: state.review.as_ref().map_or_else(OnceLock::new, |_| Settings::default().into()),
             state,
             folder: folder.into(),
             limits: Limits::default(),
             untouched: OnceLock::new(),
-            settings: OnceLock::new(),
         })
     }
 

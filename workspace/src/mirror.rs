@@ -42,8 +42,7 @@ impl Mirror {
     }
 
     fn online(&self) -> Result<Git, Error> {
-        // The user's files were read at the start. Reading them again would run each credential helper twice.
-        Ok(self.git()?.with_login().with("GIT_CONFIG_GLOBAL", "/dev/null").with_config(&self.remotes.config))
+        Ok(self.git()?.online(&self.remotes.config))
     }
 
     /// The remote's refs, as lines of a remote helper's `list`.

@@ -77,8 +77,49 @@ const CI_NAMES: [&str; 9] = [
     "bitbucket-pipelines.yml",
 ];
 
+/// What agents take orders from: instructions, skills, hooks and MCP servers.
+const AGENT_NAMES: [&str; 21] = [
+    ".agents",
+    ".claude",
+    ".codex",
+    ".copilot",
+    ".cursor",
+    ".cursorrules",
+    ".factory",
+    ".gemini",
+    ".kiro",
+    ".mcp.json",
+    ".opencode",
+    "agents.md",
+    "agents.override.md",
+    "claude.local.md",
+    "claude.md",
+    "context.md",
+    "copilot-instructions.md",
+    "gemini.md",
+    "mcp.json",
+    "opencode.json",
+    "opencode.jsonc",
+];
+/// The same, under `.github`.
+const COPILOT_NAMES: [&str; 6] = ["agents", "copilot", "hooks", "instructions", "prompts", "skills"];
+
+pub fn is_for_agents(path: &[u8]) -> bool {
+    // A link in the place of `.github` would bring any of those.
+    has_part(path, &AGENT_NAMES)
+        || has_part(path, &[".github"]) && (has_part(path, &COPILOT_NAMES) || path.ends_with(b".github"))
+}
+
 pub fn is_protected(path: &[u8]) -> bool {
     has_part(path, &PROTECTED_NAMES)
+}
+
+/// Whether a tool on the host may act on a file at `path` unasked. Any `HEAD` may make its folder a bare repository.
+pub fn acts_unasked(path: &[u8]) -> bool {
+    is_git(path)
+        || is_protected(path)
+        || is_for_agents(path)
+        || path.rsplit(|&byte| byte == b'/').next() == Some(b"HEAD")
 }
 
 pub fn is_git(path: &[u8]) -> bool {

@@ -34,7 +34,7 @@ impl Project {
     /// The work tree that holds `folder`, or else `folder` itself.
     pub fn find(folder: &Path) -> Result<Self, Error> {
         // Git's own search would also take any folder that looks like a bare repository, whoever wrote it.
-        let plain = Self { root: folder.into(), repository: None };
+        let plain = Self::plain(folder);
         let Some(top) = folder.ancestors().find(|folder| folder.join(".git").exists()) else {
             return plain.check_place().map(|()| plain);
         };
@@ -67,14 +67,16 @@ impl Project {
         Ok(project)
     }
 
+    pub(crate) fn plain(folder: &Path) -> Self {
+        Self { root: folder.into(), repository: None }
+    }
+
     fn check_place(&self) -> Result<(), Error> {
         let root = self.root();
         let home = env::home_dir().and_then(|home| home.canonicalize().ok());
         let reason = if home.is_some_and(|home| home.starts_with(root)) {
             "holds your home folder, and with it your credentials"
-        } else if RESERVED.iter().any(|folder| root.starts_with(folder))
-            || SYSTEM_FOLDERS.iter().any(|folder| root == Path::new(folder))
-        {
+        } else if is_systems(root) {
             "belongs to the system"
         } else {
             return Ok(());
@@ -102,6 +104,10 @@ impl Project {
 
     pub(crate) fn common_folder(&self) -> Option<&Path> {
         Some(self.repository.as_ref()?.common_folder.as_ref())
+    }
+
+    pub(crate) fn index(&self) -> Option<PathBuf> {
+        Some(Path::new(&self.repository.as_ref()?.git_folder).join("index"))
     }
 
     pub(crate) fn is_sha256(&self) -> bool {
@@ -134,7 +140,22 @@ impl Project {
     }
 }
 
-fn read_if_there(folder: Option<&Path>, name: &str) -> io::Result<Vec<u8>> {
+fn is_systems(place: &Path) -> bool {
+    RESERVED.iter().any(|folder| place.starts_with(folder))
+        || SYSTEM_FOLDERS.iter().any(|folder| place == Path::new(folder))
+}
+
+pub fn check_guest_place(place: &Path) -> Result<(), Error> {
+    if !place.is_absolute() || place.iter().any(|part| part == "..") || is_systems(place) {
+        let place = place.display();
+        return Err(Error::Unusable(format!(
+            "the project cannot be at {place} in the sandbox; give a path such as /workspace"
+        )));
+    }
+    Ok(())
+}
+
+pub fn read_if_there(folder: Option<&Path>, name: &str) -> io::Result<Vec<u8>> {
     match folder.map(|folder| fs::read(folder.join(name))) {
         Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => Err(error),
         other => Ok(other.and_then(Result::ok).unwrap_or_default()),

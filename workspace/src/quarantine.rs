@@ -106,7 +106,7 @@ impl Workspace {
         saved.head.iter().chain([&saved.tree]).try_for_each(|tree| self.check_paths(git, tree))
     }
 
-    fn check_paths(&self, git: &Git, tree: &Oid) -> Result<(), Error> {
+    pub(crate) fn check_paths(&self, git: &Git, tree: &Oid) -> Result<(), Error> {
         let Limits { paths, depth, .. } = self.limits;
         limited(git.call(["ls-tree", "-r", "-t", "-z", "--name-only", tree.as_str()])).stream(
             &mut io::empty(),

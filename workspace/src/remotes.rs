@@ -17,10 +17,6 @@ use crate::{Error, Mirror, Workspace};
 const HELPER: &str = include_str!("../guest/remote.sh");
 const GUEST_FOLDER: &str = "/etc/vmrun";
 
-/// The sections of the user's configuration that say how to reach a remote and log in.
-const TRANSPORT_KEYS: [&str; 7] =
-    ["credential.", "http.", "url.", "ssh.", "core.sshcommand", "core.askpass", "remote."];
-
 /// The user's configuration as it was at the start. It may hold passwords, and is never stored.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Remotes {
@@ -83,20 +79,11 @@ pub(crate) fn place(url: &str) -> Option<(String, u16, String)> {
 
 impl Workspace {
     pub fn remotes(&self) -> Result<Remotes, Error> {
-        if !self.state.project.is_repository() {
+        if !self.state.project.is_repository() || self.state.review.is_some() {
             return Ok(Remotes::default());
         }
         let settings = Settings::of_user(self)?;
-        let mut urls: Vec<_> = settings
-            .entries()
-            .iter()
-            .filter_map(|(key, url)| {
-                Some((str::from_utf8(key).ok()?.strip_prefix("remote.")?.strip_suffix(".url")?, url))
-            })
-            .collect();
-        // Git fetches from a remote's first URL.
-        urls.sort_by_key(|(name, _)| *name);
-        urls.dedup_by_key(|(name, _)| *name);
+        let urls = settings.remote_urls();
         let only = (urls.len() == 1).then(|| urls[0].0.as_bytes());
         let pushed_to = settings.get("remote.pushdefault").or(only).unwrap_or(b"origin");
         let list = urls.iter().map(|&(name, url)| Remote {
@@ -109,13 +96,7 @@ impl Workspace {
             !remote.name.starts_with('-') && !remote.url.contains(char::is_control) && place(&remote.url).is_some()
         };
         let list = list.filter(is_usable).collect();
-        let is_transport = |key: &[u8]| {
-            TRANSPORT_KEYS.iter().any(|start| key.starts_with(start.as_bytes()))
-                && ![".fetch", ".mirror", ".promisor", ".partialclonefilter"]
-                    .iter()
-                    .any(|end| key.ends_with(end.as_bytes()))
-        };
-        Ok(Remotes { list, config: settings.entries().iter().filter(|(key, _)| is_transport(key)).cloned().collect() })
+        Ok(Remotes { list, config: settings.transport() })
     }
 
     pub fn mirror(&self, remotes: Remotes) -> Mirror {

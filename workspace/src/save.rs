@@ -49,7 +49,7 @@ impl Workspace {
     /// Saves the guest's project. Gives `false` if it has been deleted, and then the last save still stands.
     pub fn save(&mut self, guest: &dyn Runner) -> Result<bool, Error> {
         if let Some(&untouched) = self.untouched.get()
-            && guest.fingerprint(self.state.project.root())? == Some(untouched)
+            && guest.fingerprint(self.state.place())? == Some(untouched)
         {
             self.state.save_as_given();
             return Ok(true);
@@ -166,5 +166,15 @@ mod tests {
         fn no_account_is_taken_without_a_tree(noise in r"(head |tip |nested |[ab]{40}|\x00| ){0,12}") {
             prop_assert!(read_records(&mut noise.as_bytes()).is_err());
         }
+    }
+
+    #[test]
+    fn fuzz_account_of_a_save() {
+        let seed = format!("tree {0}\0head {0}\0tip {0}\0nested a\0\0PACK", "a".repeat(40));
+        vmrun_fuzz::bytes("account_of_a_save", &[seed.as_bytes()], |mut bytes| {
+            let saved = read_records(&mut bytes).ok().flatten();
+            let mut names = saved.iter().flat_map(|saved| saved.commits().chain([&saved.tree]));
+            assert!(names.all(|name| name.as_str().bytes().all(|byte| byte.is_ascii_hexdigit())));
+        });
     }
 }

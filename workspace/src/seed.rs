@@ -10,6 +10,7 @@ use vmrun_protocol::process::{Command, Runner, View};
 use vmrun_protocol::{File, SANDBOX_FROM_TOOLS, User};
 
 use crate::git::{Oid, os_string, revisions};
+use crate::project::read_if_there;
 use crate::settings::Settings;
 use crate::{Error, Snapshot, Workspace};
 
@@ -36,7 +37,7 @@ impl Layer {
     pub fn script_arguments(&self, workspace: &Workspace) -> [OsString; 3] {
         let project = &workspace.state.project;
         [
-            project.root().into(),
+            workspace.state.place().into(),
             self.tree.as_str().into(),
             format!("{}{INDEX_SETTINGS}", project.format_config()).into(),
         ]
@@ -65,7 +66,7 @@ impl Workspace {
         if settings.is_sparse() || settings.is_partial() {
             return Ok(None);
         }
-        let shallow = self.state.project.shared_file("shallow")?;
+        let shallow = self.shallow()?;
         Ok(snapshot.head_tree.clone().map(|tree| Layer { tree, tips: snapshot.tips(), shallow }))
     }
 
@@ -129,7 +130,10 @@ impl Workspace {
     /// Brings a new guest's project up to date, before any of the project's own code runs.
     pub fn enter(&self, seed: &Seed, guest: &dyn Runner) -> Result<(), Error> {
         self.send_changes(seed, guest)?;
-        if let Some(fingerprint) = guest.fingerprint(self.state.project.root())? {
+        if self.state.shared {
+            self.send_index(&seed.trees[1], guest)?;
+        }
+        if let Some(fingerprint) = guest.fingerprint(self.state.place())? {
             let _ = self.untouched.set(fingerprint);
         }
         Ok(())
@@ -150,9 +154,24 @@ impl Workspace {
     /// The project's path under the guest's folder `prefix`, as vmrun's own tools see it.
     pub(crate) fn path_from_tools(&self, prefix: &str) -> OsString {
         os_string(
-            &[SANDBOX_FROM_TOOLS.as_bytes(), prefix.as_bytes(), self.state.project.root().as_os_str().as_bytes()]
-                .concat(),
+            &[SANDBOX_FROM_TOOLS.as_bytes(), prefix.as_bytes(), self.state.place().as_os_str().as_bytes()].concat(),
         )
+    }
+
+    fn shallow(&self) -> io::Result<Vec<u8>> {
+        read_if_there(Some(&self.folder), "shallow")
+    }
+
+    /// The user's own, so that git ignores inside what it ignores outside, and one for each thing that set-up made.
+    fn ignore_patterns(&self, settings: &Settings) -> io::Result<Vec<u8>> {
+        if self.state.review.is_some() {
+            return Ok(Vec::new());
+        }
+        let escaped = |next: char| "*?[\\ ".contains(next).then_some('\\').into_iter().chain([next]);
+        let pattern = |path: &String| format!("\n/{}\n", path.chars().flat_map(escaped).collect::<String>());
+        let outputs: String = self.state.outputs.iter().map(pattern).collect();
+        Ok([settings.global_ignores(), b"\n".into(), self.state.project.shared_file("info/exclude")?, outputs.into()]
+            .concat())
     }
 
     fn git_files(&self, snapshot: &Snapshot) -> Result<Vec<File>, Error> {
@@ -170,12 +189,8 @@ impl Workspace {
             ),
             (b"config".to_vec(), settings.for_guest(project.format_config(), snapshot.branch.as_deref())),
             (b"packed-refs".to_vec(), packed.collect()),
-            // The user's own patterns, so that git ignores inside what it ignores outside.
-            (
-                b"info/exclude".to_vec(),
-                [settings.global_ignores(), b"\n".into(), project.shared_file("info/exclude")?].concat(),
-            ),
-            (b"shallow".to_vec(), project.shared_file("shallow")?),
+            (b"info/exclude".to_vec(), self.ignore_patterns(settings)?),
+            (b"shallow".to_vec(), self.shallow()?),
         ];
         if settings.is_sparse() {
             files.push((b"info/sparse-checkout".into(), project.own_file("info/sparse-checkout")?));
@@ -183,7 +198,7 @@ impl Workspace {
         files.extend(branch.zip(snapshot.head.as_ref().map(direct)));
         files.extend(snapshot.remote_heads.iter().map(|(name, target)| (name.clone(), symbolic(target))));
         files.retain(|(_, contents)| !contents.is_empty());
-        let folder = project.root().join(".git");
+        let folder = self.state.place().join(".git");
         Ok(files
             .into_iter()
             .map(|(name, contents)| File::new(folder.join(os_string(&name)), contents, User::Agent))

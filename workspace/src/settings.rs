@@ -6,6 +6,11 @@ use crate::git::{os_string, quote, records};
 use crate::seed::INDEX_SETTINGS;
 use crate::{Error, Project, Workspace};
 
+/// The sections of the user's configuration that say how to reach a remote and log in.
+const TRANSPORT_KEYS: [&str; 7] =
+    ["credential.", "http.", "url.", "ssh.", "core.sshcommand", "core.askpass", "remote."];
+
+#[derive(Default)]
 pub struct Settings(Vec<(Vec<u8>, Vec<u8>)>);
 
 impl Settings {
@@ -27,8 +32,26 @@ impl Settings {
         Ok(Self(entries.collect()))
     }
 
-    pub fn entries(&self) -> &[(Vec<u8>, Vec<u8>)] {
-        &self.0
+    /// Each remote's name, with its first URL, which is the one that git fetches from.
+    pub fn remote_urls(&self) -> Vec<(&str, &[u8])> {
+        let named = self.0.iter().filter_map(|(key, url)| {
+            Some((str::from_utf8(key).ok()?.strip_prefix("remote.")?.strip_suffix(".url")?, &url[..]))
+        });
+        let mut urls: Vec<_> = named.collect();
+        urls.sort_by_key(|(name, _)| *name);
+        urls.dedup_by_key(|(name, _)| *name);
+        urls
+    }
+
+    /// All that says how to reach a remote and log in.
+    pub fn transport(&self) -> Vec<(Vec<u8>, Vec<u8>)> {
+        let is_transport = |key: &[u8]| {
+            TRANSPORT_KEYS.iter().any(|start| key.starts_with(start.as_bytes()))
+                && ![".fetch", ".mirror", ".promisor", ".partialclonefilter"]
+                    .iter()
+                    .any(|end| key.ends_with(end.as_bytes()))
+        };
+        self.0.iter().filter(|(key, _)| is_transport(key)).cloned().collect()
     }
 
     pub fn get(&self, key: &str) -> Option<&[u8]> {

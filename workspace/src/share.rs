@@ -2,12 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
+use std::fs::File;
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 
 use serde::{Deserialize, Serialize};
-use vmrun_protocol::SHARED_GIT_FOLDER;
+use vmrun_protocol::process::{Command, Runner, View};
+use vmrun_protocol::{SHARED_GIT_FOLDER, User};
 
-use crate::git::{os_string, records};
+use crate::git::{Oid, os_string, records};
 use crate::{Error, Project, Selection, Workspace, names};
 
 /// Folders that a build fills, each with a file that shows that the project has such a build. The guest keeps its own
@@ -23,6 +26,9 @@ pub struct ShareRules {
     pub paths: BTreeSet<OsString>,
     /// Those of them that the guest has on its own disk.
     pub build_folders: BTreeSet<OsString>,
+    /// Those that it has from a set-up layer.
+    #[serde(default)]
+    pub prebuilt_folders: BTreeSet<OsString>,
 }
 
 impl ShareRules {
@@ -63,6 +69,11 @@ impl Workspace {
             };
             rules.build_folders.extend(rules.paths.iter().filter(has_name).cloned());
         }
+        for folder in self.state.outputs.iter().filter_map(|path| path.strip_suffix('/')).map(OsString::from) {
+            rules.build_folders.remove(&folder);
+            rules.paths.insert(folder.clone());
+            rules.prebuilt_folders.insert(folder);
+        }
         Ok(())
     }
 
@@ -83,6 +94,23 @@ impl Workspace {
             }
         }
         Ok(())
+    }
+
+    /// Gives the guest an index of the tree `staged` that knows the sizes and times of the user's files. With the
+    /// clone's, git would read every file over the share.
+    pub(crate) fn send_index(&self, staged: &Oid, guest: &dyn Runner) -> Result<(), Error> {
+        let Some(Ok(mut users)) = self.state.project.index().map(File::open) else { return Ok(()) };
+        let scratch = tempfile::tempdir_in(&self.folder)?;
+        let path = scratch.path().join("index");
+        // By its time, git knows which entries are too new to be trusted.
+        let mut copy = File::create(&path)?;
+        io::copy(&mut users, &mut copy).and_then(|_| copy.set_modified(users.metadata()?.modified()?))?;
+        let plain = ["core.untrackedCache", "index.sparse", "index.skipHash"].map(|key| (key.into(), b"false".into()));
+        let git = self.state.project.git(&self.folder)?.with("GIT_OBJECT_DIRECTORY", self.folder.join("objects"));
+        let git = git.with("GIT_INDEX_FILE", &path).with_config(&plain);
+        git.call(["read-tree", "--reset", "--no-sparse-checkout", staged.as_str()]).output()?;
+        let write = Command::script(r#"cat >"$1/.git/index""#, [self.path_from_tools("")], User::Agent, View::Tools);
+        Ok(guest.run(write, &mut File::open(path)?, &mut io::sink())?)
     }
 
     /// What the guest sees in place of hidden files: a `.git` that points to its own repository, and the committed

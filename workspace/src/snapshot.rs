@@ -67,6 +67,25 @@ impl Snapshot {
         Ok(snapshot)
     }
 
+    /// Of a pull request. `work` is its `tree`, but for the files that an agent is to get from `base`.
+    pub(crate) fn of_commit(commit: Oid, tree: Oid, work: Oid, base: Oid) -> Self {
+        Self {
+            head: Some(commit),
+            head_tree: Some(tree.clone()),
+            branch: Some(b"pull-request".into()),
+            staged: tree,
+            work,
+            refs: vec![(b"refs/heads/base".into(), base)],
+            remote_heads: Vec::new(),
+            secrets: Vec::new(),
+            empty_submodules: Vec::new(),
+            pointers: Vec::new(),
+            ignored: None,
+            repositories: Vec::new(),
+            inner: Vec::new(),
+        }
+    }
+
     fn of_files(project: &Project, selection: &Selection, private: &Path, status: Status) -> Result<Self, Error> {
         let user = project.git(private)?;
 

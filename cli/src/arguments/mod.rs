@@ -6,8 +6,11 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
+use clap_complete::ArgValueCandidates;
 use vmrun_gateway::Rule;
+use vmrun_sandbox::Results;
 use vmrun_sandbox::state::Name;
+use vmrun_workspace::PullRequest;
 
 pub use self::options::Options;
 
@@ -21,9 +24,14 @@ pub struct Arguments {
     pub command: Command,
 }
 
+fn sandbox_names() -> ArgValueCandidates {
+    ArgValueCandidates::new(crate::completions::sandbox_names)
+}
+
 #[derive(Args)]
 pub struct Sandbox {
     /// The sandbox [default: this project's only one, or its only running one]
+    #[arg(add = sandbox_names())]
     pub name: Option<Name>,
 }
 
@@ -44,6 +52,33 @@ pub struct AgentStart {
     /// Arguments for the agent itself
     #[arg(last = true, value_name = "AGENT ARGUMENTS")]
     pub arguments: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct ReviewStart {
+    /// Its number on `upstream` or else `origin`, its URL, or a ref
+    #[arg(value_name = "NUMBER|URL|REF", conflicts_with_all = ["latest", "branch"])]
+    pub source: PullRequest,
+    /// The branch that it is meant for [default: the remote's default]
+    #[arg(long, value_name = "BRANCH")]
+    pub base: Option<String>,
+    /// Run this agent on it, with the base's instructions and settings
+    #[arg(long, value_name = "AGENT")]
+    pub agent: Option<String>,
+    /// What the agent is to do, without a screen
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true, requires = "agent")]
+    pub prompt: Option<OsString>,
+    /// Bring this file or folder back at the end, into the current folder unless a place is given
+    #[arg(long, value_name = "PATH[:DESTINATION]")]
+    pub out: Vec<Results>,
+    /// Let `vmrun ssh` and editors connect, although an editor trusts the machine that it connects to
+    #[arg(long)]
+    pub ssh: bool,
+    #[command(flatten)]
+    pub options: Options,
+    /// The program and its arguments, or the agent's arguments [default: a shell]
+    #[arg(last = true)]
+    pub command: Vec<OsString>,
 }
 
 #[derive(Subcommand)]
@@ -84,6 +119,9 @@ pub enum Command {
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
     },
+    /// Run a stranger's pull request, with none of your files or credentials, for 30 minutes at most
+    #[command(after_help = "Example:\n  vmrun pr 123 -- sh -c 'npm ci && npm test'")]
+    Pr(Box<ReviewStart>),
 
     /// List the sandboxes
     #[command(after_help = "Example:\n  vmrun ls --json")]
@@ -97,6 +135,21 @@ pub enum Command {
         #[command(flatten)]
         sandbox: Sandbox,
         /// The program and its arguments [default: a shell]
+        #[arg(last = true)]
+        command: Vec<OsString>,
+    },
+    /// Connect with OpenSSH, or set that up for editors, scp and rsync
+    #[command(after_help = "Example:\n  vmrun ssh --setup")]
+    Ssh {
+        #[command(flatten)]
+        sandbox: Sandbox,
+        /// Print the line for ~/.ssh/config, after which `ssh NAME.vmrun` works
+        #[arg(long, conflicts_with_all = ["name", "command"])]
+        setup: bool,
+        /// Be the server for this host, as OpenSSH's ProxyCommand
+        #[arg(long, value_name = "HOST", hide = true)]
+        stdio: Option<String>,
+        /// A command line [default: a shell]
         #[arg(last = true)]
         command: Vec<OsString>,
     },
@@ -124,7 +177,7 @@ pub enum Command {
     #[command(after_help = "Example:\n  vmrun stop experiment")]
     Stop {
         /// [default: this project's only one, or its only running one]
-        #[arg(value_name = "NAME")]
+        #[arg(value_name = "NAME", add = sandbox_names())]
         names: Vec<Name>,
         /// End it at once; what it had written to its disk is kept
         #[arg(short, long)]
@@ -133,7 +186,7 @@ pub enum Command {
     /// Remove stopped sandboxes once their work has come back; their branches stay
     #[command(after_help = "Example:\n  vmrun rm experiment")]
     Rm {
-        #[arg(required = true, value_name = "NAME")]
+        #[arg(required = true, value_name = "NAME", add = sandbox_names())]
         names: Vec<Name>,
         /// Remove it even if it is running, or holds work that has not come back
         #[arg(short, long)]
@@ -251,7 +304,10 @@ pub enum Command {
     /// Keep credentials for `--secret` and for agents
     #[command(subcommand, after_help = "Example:\n  vmrun secret set API_TOKEN")]
     Secret(Secret),
-    /// Show what this project's vmrun.toml would loosen, and approve it
+    /// Write a vmrun.toml whose set-up installs this project's dependencies
+    #[command(after_help = "Example:\n  vmrun init")]
+    Init,
+    /// Show what this project's settings files would loosen, and approve them
     #[command(after_help = "Example:\n  vmrun trust")]
     Trust {
         /// Take the approval back
@@ -262,6 +318,7 @@ pub enum Command {
     #[command(after_help = "Example:\n  vmrun config")]
     Config {
         /// A sandbox, whose flags then count [default: a new one in this project]
+        #[arg(add = sandbox_names())]
         name: Option<Name>,
         #[command(flatten)]
         json: Json,
@@ -271,7 +328,22 @@ pub enum Command {
     Image(Image),
     /// Check that this machine can run sandboxes
     #[command(after_help = "Example:\n  vmrun doctor")]
-    Doctor(Json),
+    Doctor {
+        /// Also boot a sandbox, and check each promise against files and servers that are made for the purpose
+        #[arg(long)]
+        verify: bool,
+        #[command(flatten)]
+        json: Json,
+    },
+    /// Print the script that gives a shell its completions
+    #[command(after_help = "Example:\n  vmrun completions bash > ~/.local/share/bash-completion/completions/vmrun")]
+    Completions {
+        #[arg(value_parser = ["bash", "elvish", "fish", "zsh"])]
+        shell: String,
+    },
+    /// Write the man pages
+    #[command(after_help = "Example:\n  vmrun man ~/.local/share/man/man1")]
+    Man { folder: PathBuf },
 }
 
 #[derive(Subcommand)]
@@ -306,6 +378,7 @@ pub enum Net {
     )]
     Check {
         /// A sandbox [default: this project's only running one, or else a new one]
+        #[arg(add = sandbox_names())]
         name: Option<Name>,
         /// With `tcp://`, a connection that is not HTTP
         url: String,
@@ -342,6 +415,35 @@ pub enum Secret {
 
 #[derive(Subcommand)]
 pub enum Image {
+    /// List what is cached, with its size and the sandboxes that use it
+    #[command(after_help = "Example:\n  vmrun image ls")]
+    Ls(Json),
+    /// Build this project's image, toolchain and set-up now, as a start with these options would
+    #[command(after_help = "Example:\n  vmrun image build --force")]
+    Build {
+        /// Make them again, and look the image's tag up anew
+        #[arg(short, long)]
+        force: bool,
+        #[command(flatten)]
+        options: Box<Options>,
+    },
+    /// Remove things from the cache; sandboxes keep what they need
+    #[command(after_help = "Example:\n  vmrun image rm docker.io/library/node:22")]
+    Rm {
+        /// A name that `vmrun image ls` shows, the start of one, or what it is for
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
+    /// Remove what no sandbox uses and no start has used for a week
+    #[command(after_help = "Example:\n  vmrun image prune --dry-run")]
+    Prune {
+        /// However recently it was used
+        #[arg(short, long)]
+        all: bool,
+        /// Only say what would be removed
+        #[arg(short = 'n', long)]
+        dry_run: bool,
+    },
     /// Get Debian's security fixes and newer agents, for new sandboxes
     #[command(after_help = "Example:\n  vmrun image update --agents")]
     Update {

@@ -7,7 +7,7 @@ use clap::Args;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use vmrun_gateway::policy::Preset;
 use vmrun_gateway::{ConnectTo, Rule, Tunnel};
-use vmrun_sandbox::settings::{Bytes, Dollars, Publish, SecretFlag, Settings, Span};
+use vmrun_sandbox::settings::{Bytes, Dollars, ImageSource, Publish, SecretFlag, Settings, Span};
 use vmrun_sandbox::shares::Mount;
 use vmrun_sandbox::state::Name;
 use vmrun_sandbox::{Engine, Task, Which, Wish};
@@ -15,7 +15,7 @@ use vmrun_sandbox::{Engine, Task, Which, Wish};
 #[derive(Args)]
 pub struct Options {
     /// Keep the sandbox under this name, or resume the one that has it
-    #[arg(long)]
+    #[arg(long, add = super::sandbox_names())]
     name: Option<Name>,
     /// Resume this project's latest sandbox
     #[arg(short = 'c', long = "continue", conflicts_with = "name")]
@@ -45,6 +45,18 @@ pub struct Options {
     /// Set a variable inside; without a value, pass on your own
     #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = variable, help_heading = "Machine")]
     env: Vec<(String, String)>,
+    /// An OCI image to use in place of vmrun's base: a name in a registry, a tar archive or a Dockerfile
+    #[arg(long, value_name = "IMAGE", help_heading = "Machine")]
+    image: Option<ImageSource>,
+    /// Whom to run as in that image [default: its own user, unless that is root]
+    #[arg(long, value_name = "NAME", help_heading = "Machine")]
+    user: Option<String>,
+    /// Give it a Docker daemon [default: if the project has a Dockerfile or a compose file]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true, help_heading = "Machine")]
+    docker: Option<bool>,
+    /// Boot your own vmlinux or bzImage
+    #[arg(long, value_name = "FILE", help_heading = "Machine")]
+    kernel: Option<PathBuf>,
     /// What runs the machine [default: kvm, where the CPU can]
     #[arg(long, value_parser = engine(), help_heading = "Machine")]
     engine: Option<Engine>,
@@ -109,7 +121,7 @@ pub struct Options {
 
 impl Options {
     pub fn wish(self, task: Task) -> Wish {
-        let flags = Settings {
+        let mut flags = Settings {
             timeout: self.timeout,
             budget: self.budget,
             stall: self.stall,
@@ -118,6 +130,10 @@ impl Options {
             disk: self.disk,
             env: self.env.into_iter().collect(),
             engine: self.engine,
+            image: self.image,
+            user: self.user,
+            docker: self.docker,
+            kernel: self.kernel,
             share: self.share.then_some(true),
             mount: self.mount,
             hide: self.hide,
@@ -136,6 +152,7 @@ impl Options {
             sign: self.sign,
             ..Settings::default()
         };
+        flags.start_images_from(&std::env::current_dir().unwrap_or_default());
         let which = self.name.map_or(if self.latest { Which::Latest } else { Which::New }, Which::Named);
         Wish {
             task,
@@ -144,6 +161,8 @@ impl Options {
             flags,
             detached: self.detach,
             timed: self.timing,
+            rebuild: false,
+            review: None,
             streams: crate::terminal::streams(),
         }
     }

@@ -200,7 +200,7 @@ impl Report {
     }
 }
 
-fn traffic(place: &Place) -> String {
+pub fn traffic(place: &Place) -> String {
     format!("{}x, sent {}, received {}", place.reached, output::bytes(place.sent), output::bytes(place.received))
 }
 

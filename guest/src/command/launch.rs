@@ -11,25 +11,28 @@ use rustix::mount::mount_bind_recursive;
 use rustix::process::{self, Gid, Uid};
 use rustix::thread::{self, UnshareFlags};
 use vmrun_protocol::process::{Command, View};
-use vmrun_protocol::{PATH, SANDBOX_FROM_TOOLS, USER_HOME, USER_NAME, User, disk};
+use vmrun_protocol::{PATH, SANDBOX_FROM_TOOLS, USER_ID, disk};
 
+use crate::account::{self, Account};
 use crate::disks;
 
 #[allow(unsafe_code)]
 pub fn prepare(command: &Command, [stdin, stdout, stderr]: [OwnedFd; 3]) -> io::Result<std::process::Command> {
     let (program, arguments) = command.arguments.split_first().ok_or(io::ErrorKind::NotFound)?;
-    let (name, home) = match command.user {
-        User::Root => ("root", "/root"),
-        User::Agent => (USER_NAME, USER_HOME),
-    };
+    let Account { name, id, home } = account::of(command.user);
     let mut prepared = std::process::Command::new(program);
     prepared.args(arguments).stdin(stdin).stdout(stdout).stderr(stderr).env_clear();
     prepared.envs([("PATH", PATH), ("HOME", home), ("USER", name), ("LOGNAME", name)]);
-    prepared.envs([("SHELL", "/bin/bash"), ("LANG", "C.UTF-8")]).envs(command.environment.iter().cloned());
+    prepared.envs([("SHELL", "/bin/bash"), ("LANG", "C.UTF-8")]);
+    if id == 0 && command.view == View::Tools {
+        // With this, git as root works in a repository that the usual user owns.
+        prepared.env("SUDO_UID", USER_ID.to_string());
+    }
+    prepared.envs(command.environment.iter().cloned());
 
     let tools = (command.view == View::Tools).then(Tools::new).transpose()?;
     let folder = c_path(Path::new(&command.folder))?;
-    let (id, streams) = (command.user.id(), command.streams);
+    let streams = command.streams;
     let set_up = move || {
         process::setsid()?;
         let candidates = [

@@ -18,7 +18,9 @@ use socket2::{Domain, Socket, Type};
 use vmrun_protocol::{Destination, File, User};
 
 /// Programs that look for "a real address" before they use the network find this one.
-const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
+pub const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
+/// The first two bytes of containers' addresses. The range is set aside for benchmarks, so no real network has it.
+pub const CONTAINERS: [u8; 2] = [198, 18];
 const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 53);
 /// The listener's own address, which nothing dials.
 const BRIDGE: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(NAME_SERVER), 1);
@@ -27,9 +29,11 @@ pub fn start() -> Result<()> {
     routes::route_everything_to_loopback(OWN_ADDRESS).context("cannot set up the loopback device")?;
     let names = Arc::new(Mutex::new(dns::Names::default()));
 
-    let name_server = UdpSocket::bind((NAME_SERVER, 53)).context("cannot start the name server")?;
-    let for_dns = names.clone();
-    thread::spawn(move || dns::serve(&name_server, &for_dns));
+    // Containers have a loopback of their own, and so need the second.
+    for address in [NAME_SERVER, OWN_ADDRESS] {
+        let (socket, names) = (UdpSocket::bind((address, 53)).context("cannot start the name server")?, names.clone());
+        thread::spawn(move || dns::serve(&socket, &names));
+    }
 
     let listener = Socket::new(Domain::IPV4, Type::STREAM, None)?;
     // Its replies come from addresses that no device has.

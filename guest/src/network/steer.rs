@@ -59,7 +59,7 @@ pub fn all_tcp_to(listener: &Socket, own: Ipv4Addr) -> io::Result<()> {
     bpf(LINK_CREATE, &[pair(program, namespace.as_raw_fd().cast_unsigned()), ATTACH_SK_LOOKUP.into()]).map(drop)
 }
 
-/// `if IPv4 and TCP and not for this machine itself { assign the listener }`, and let the look-up go on.
+/// `if IPv4 and TCP and for neither this machine nor its containers { assign the listener }`, and let the look-up go on.
 fn program(map: u32, own: Ipv4Addr) -> Vec<[u8; 8]> {
     // Opcode, destination register, source register, offset, constant.
     let steps = [
@@ -70,6 +70,8 @@ fn program(map: u32, own: Ipv4Addr) -> Vec<[u8; 8]> {
         (JUMP_IF_DIFFERENT, 2, 0, 0, libc::IPPROTO_TCP),
         (LOAD_WORD, 2, 6, LOCAL_IP4, 0),
         (JUMP_IF_WORD_EQUAL, 2, 0, 0, i32::from_ne_bytes(own.octets())),
+        (AND_CONSTANT, 2, 0, 0, 0xffff),
+        (JUMP_IF_EQUAL, 2, 0, 0, u16::from_ne_bytes(super::CONTAINERS).into()),
         (AND_CONSTANT, 2, 0, 0, 0xff),
         (JUMP_IF_EQUAL, 2, 0, 0, 127),
         // The listener is entry 0 of the map. Register 10 points to the stack, and source 1 means a map.

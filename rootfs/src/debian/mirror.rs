@@ -53,7 +53,7 @@ impl Mirror {
         let no_mirror = |source: Cause| Error::NoMirror { place: format!("the container image {image}"), source };
         if found.main.is_none() || found.keyring.is_none() {
             progress.step(&format!("Finding Debian's mirror in {image}"), Size::Unknown);
-            found.fill_from(container::read(&image).map_err(no_mirror)?, host_root);
+            found.fill_from(container::read(&image, progress).map_err(no_mirror)?, host_root);
         }
         let (Some(main), Some(keyring)) = (found.main, found.keyring) else {
             return Err(no_mirror("it has no apt source or no keyring".into()));

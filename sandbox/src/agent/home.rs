@@ -15,6 +15,8 @@ const MAX_NAMED: usize = 12;
 /// The sandbox that a home is for.
 pub struct Setting<'a> {
     pub project: &'a Path,
+    /// Where the guest has the project.
+    pub place: &'a Path,
     /// What the agent is told of where it is.
     pub briefing: &'a str,
     /// Whether the user's own set-up goes in.
@@ -34,7 +36,7 @@ impl Agent {
     pub fn home(&self, setting: &Setting<'_>, folders: &Folders, look_up: LookUp<'_>) -> Result<Home> {
         let Gathered { mut files, mut settings, left_out, .. } =
             if setting.personal { self.personal.gather(setting, folders, look_up) } else { Gathered::default() };
-        let project = setting.project.to_string_lossy();
+        let project = setting.place.to_string_lossy();
         for (path, contents) in &self.files {
             merge(settings.entry(path.clone()).or_default(), template::fill(contents, &[("{project}", &project)]));
         }

@@ -108,10 +108,12 @@ impl Personal {
         }
         // Claude Code counts in UTF-16.
         let dashed = |unit: u16| u8::try_from(unit).ok().filter(u8::is_ascii_alphanumeric).map_or('-', char::from);
-        let project: String = setting.project.to_string_lossy().encode_utf16().map(dashed).collect();
-        for path in self.copy.iter().map(|path| path.replace("{project-dashed}", &project)) {
-            if on_host(&path).symlink_metadata().is_ok() {
-                gathered.copy(&on_host(&path), Path::new(&path), Place::Listed);
+        let name = |folder: &Path| folder.to_string_lossy().encode_utf16().map(dashed).collect::<String>();
+        for path in &self.copy {
+            let [from, to] =
+                [setting.project, setting.place].map(|folder| path.replace("{project-dashed}", &name(folder)));
+            if on_host(&from).symlink_metadata().is_ok() {
+                gathered.copy(&on_host(&from), Path::new(&to), Place::Listed);
             }
         }
         gathered

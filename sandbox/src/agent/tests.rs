@@ -47,7 +47,7 @@ impl Host {
     }
 
     fn home(&self, name: &str, project: &Path, personal: bool) -> Home {
-        let setting = Setting { project, briefing: "BRIEFING", personal, hides_files: false };
+        let setting = Setting { project, place: project, briefing: "BRIEFING", personal, hides_files: false };
         self.agent(name).home(&setting, &self.folders, &|_| None).unwrap()
     }
 }
@@ -289,7 +289,13 @@ fn r16_a_cloned_skill_brings_neither_a_link_to_the_host_nor_its_tokens() {
     home.link(".claude/skills/theirs/notes.md", "private.txt");
     home.link(".claude/skills/theirs/same.md", ".claude/skills/theirs/SKILL.md");
     symlink("/proc/self/status", home.path(".claude/CLAUDE.md")).unwrap();
-    let setting = Setting { project: "/project".as_ref(), briefing: "", personal: true, hides_files: false };
+    let setting = Setting {
+        project: "/project".as_ref(),
+        place: "/project".as_ref(),
+        briefing: "",
+        personal: true,
+        hides_files: false,
+    };
     let gathered = home.agent("claude").personal.gather(&setting, &home.folders, &|_| None);
     assert_eq!(gathered.files.iter().map(|file| &file.contents[..]).collect::<Vec<_>>(), [b"harmless"; 2]);
     assert_eq!(gathered.left_out.len(), 4);

@@ -1,6 +1,7 @@
 //! Shuts a process in with Landlock and seccomp. Neither needs privileges or a user namespace.
 
 mod syscalls;
+mod violation;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -31,15 +32,24 @@ pub enum Profile {
 /// Must be called while the process has one thread. A protection that does not take effect is an error.
 pub fn apply(profile: &Profile) -> Result<()> {
     require_landlock(restrict_files(profile).context("cannot apply Landlock")?)?;
+    violation::report()?;
     add_filter(&syscalls::filter(profile, false)?)
 }
 
 /// As [`apply`], but the process may set a machine's state until `restore` returns.
 pub fn apply_and_restore<T>(profile: &Profile, restore: impl FnOnce() -> Result<T>) -> Result<T> {
     require_landlock(restrict_files(profile).context("cannot apply Landlock")?)?;
+    violation::report()?;
     add_filter(&syscalls::filter(profile, true)?)?;
     let restored = restore()?;
     add_filter(&syscalls::end_of_restoring()?).map(|()| restored)
+}
+
+#[allow(unsafe_code)]
+pub fn landlock_version() -> i64 {
+    const ONLY_THE_VERSION: u32 = 1;
+    // SAFETY: with this flag the call reads no memory and makes nothing.
+    unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, ONLY_THE_VERSION) }.max(0)
 }
 
 fn add_filter(filter: &seccompiler::BpfProgram) -> Result<()> {

@@ -1,7 +1,7 @@
 //! The system calls that each confined process may make.
 //!
-//! Any other fails with `ENOSYS`, which C libraries take as the sign to use an older call. So they fall back from
-//! `clone3`, whose flags a filter cannot see, to `clone`. A call through another ABI ends the process.
+//! Any other fails with `ENOSYS`, which C libraries take as the sign to use an older call, and `violation` names it.
+//! A call through another ABI ends the process.
 
 use std::collections::BTreeMap;
 
@@ -113,8 +113,24 @@ pub fn filter(profile: &Profile, restoring: bool) -> Result<BpfProgram> {
             allowed.when(SYS_prlimit64, &[&[is(0, 0)]])?;
         }
     }
-    let otherwise = SeccompAction::Errno(ENOSYS.cast_unsigned());
-    Ok(SeccompFilter::new(allowed.0, otherwise, SeccompAction::Allow, TargetArch::x86_64)?.try_into()?)
+    // QEMU would have no handler for the signal.
+    let is_ours = !matches!(profile, Profile::Emulator { .. });
+    let otherwise = if is_ours { SeccompAction::Trap } else { SeccompAction::Errno(ENOSYS.cast_unsigned()) };
+    let rest: BpfProgram =
+        SeccompFilter::new(allowed.0, otherwise, SeccompAction::Allow, TargetArch::x86_64)?.try_into()?;
+    Ok([&without_clone3()?[..], &rest].concat())
+}
+
+/// A filter cannot see the flags of `clone3`, so C libraries must fall back to `clone`. They try it with all signals
+/// blocked, where one for a violation would end the process.
+fn without_clone3() -> Result<[seccompiler::sock_filter; 3]> {
+    let step =
+        |code: u32, skipped, k| anyhow::Ok(seccompiler::sock_filter { code: code.try_into()?, jt: 0, jf: skipped, k });
+    Ok([
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0)?,
+        step(BPF_JMP | BPF_JEQ | BPF_K, 1, SYS_clone3.try_into()?)?,
+        step(BPF_RET | BPF_K, 0, SECCOMP_RET_ERRNO | ENOSYS.cast_unsigned())?,
+    ])
 }
 
 /// Takes back what restoring needed. A call must pass every filter that a process has.
@@ -160,5 +176,62 @@ impl Calls {
             self.0.entry(call).or_default().push(SeccompRule::new(conditions.collect::<Result<_, _>>()?)?);
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const X86_64: u32 = 0xc000_003e;
+    const I386: u32 = 0x4000_0003;
+
+    /// Runs a filter as the kernel would.
+    fn allows(program: &BpfProgram, abi: u32, call: c_long, arguments: [u64; 2]) -> bool {
+        let words = [call.cast_unsigned() | u64::from(abi) << 32, 0, arguments[0], arguments[1], 0, 0, 0, 0];
+        let data = words.map(u64::to_le_bytes).concat();
+        let (mut next, mut value) = (0, 0);
+        loop {
+            let step = &program[next];
+            let jump = |holds: bool| usize::from(if holds { step.jt } else { step.jf });
+            next += 1 + match u32::from(step.code) {
+                0x06 => return step.k == SECCOMP_RET_ALLOW,
+                0x05 => step.k as usize,
+                0x15 => jump(value == step.k),
+                code @ (0x20 | 0x54) => {
+                    let loaded = || u32::from_le_bytes(*data[step.k as usize..].first_chunk().unwrap());
+                    value = if code == 0x20 { loaded() } else { value & step.k };
+                    0
+                }
+                other => panic!("unknown instruction {other:#x}"),
+            };
+        }
+    }
+
+    #[test]
+    fn h2_h3_no_profile_takes_a_terminals_ioctl_another_abi_or_a_way_to_other_processes() {
+        let emulator = Profile::Emulator { program_folder: "/".into(), readable: Vec::new(), writable: Vec::new() };
+        for profile in
+            [Profile::Vmm { shared: vec![("/".into(), true)] }, Profile::Templater, Profile::Gateway, emulator]
+        {
+            let program = filter(&profile, true).unwrap();
+            assert!(allows(&program, X86_64, SYS_ioctl, [0, FIONBIO]) && allows(&program, X86_64, SYS_read, [0, 0]));
+            for request in [TIOCSTI, TIOCLINUX, TIOCSTI | 1 << 32, TIOCSTI | FIONBIO << 32] {
+                assert!(!allows(&program, X86_64, SYS_ioctl, [0, request]), "{profile:?} {request:#x}");
+            }
+            assert!(!allows(&program, I386, SYS_read, [0, 0]) && !allows(&program, X86_64, SYS_read | 1 << 30, [0, 0]));
+            for call in [
+                SYS_kill,
+                SYS_ptrace,
+                SYS_process_vm_readv,
+                SYS_io_uring_setup,
+                SYS_fork,
+                SYS_clone,
+                SYS_clone3,
+                SYS_socket,
+            ] {
+                assert!(!allows(&program, X86_64, call, [1, 1]), "{profile:?} {call}");
+            }
+        }
     }
 }

@@ -59,6 +59,7 @@ impl Images<'_> {
             self.progress,
             |built: &Built| built.from == from,
             |draft| -> Result<_> {
+                draft.about = install.npm.as_ref().map(|package| package.version.clone()).unwrap_or_default();
                 let registries = if install.npm.is_some() { self.npm_registries()? } else { Vec::new() };
                 let mut archive = install.fetch(&registries, &draft.downloads(), self.progress)?;
                 self.progress.step(&format!("Installing {}", agent.title), Size::Unknown);

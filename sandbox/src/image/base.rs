@@ -12,7 +12,7 @@ use vmrun_rootfs::{Digest, Draft, Progress, Size, recipe};
 
 use super::builder::{Builder, LAYER_ROOM_BYTES, Needs, scratch_disk};
 use super::registries::{downloads_from, reached};
-use super::{Images, key};
+use super::{Images, Stack, key};
 use crate::settings::Settings;
 use crate::{Engine, Folders, since_epoch};
 
@@ -66,6 +66,7 @@ impl Images<'_> {
         self.progress.note("building the base image from Debian's packages; later starts use it as it is");
         let (mirror, archive) = self.archive(draft)?;
         let (kernel, kernel_package) = vmrun_kernels::fetch(&archive, draft)?;
+        draft.about = format!("Debian, Linux {}", kernel.release);
         // `base-files` goes first, because it has the links from `/bin` and `/lib` into `/usr`.
         let essential = [&["base-files"], &archive.essential()[..], &recipe::BUILDER_PACKAGES].concat();
         let essential_count = archive.closure(&essential)?.len();
@@ -86,9 +87,9 @@ impl Images<'_> {
             initramfs: Some(root),
             network: Some(channel),
             files: vec![File::new("/run/vmrun/ca.pem", network.trust.bundle.clone(), User::Root)],
-            is_common: false,
+            ..Needs::default()
         };
-        let builder = Builder::start(self, &kernel, draft, needs)?;
+        let builder = Builder::start(self, &Stack::bare(kernel.clone()), draft, needs)?;
 
         // dpkg reports on each package twice: when it unpacks it, and when it sets it up.
         self.progress.step("Installing the packages", Size::Items(2 * debs.len() as u64));

@@ -1,5 +1,6 @@
-//! A machine that builds one thing and is thrown away. No code of a project or an agent ever runs in one.
+//! A machine that builds one thing and is thrown away.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
@@ -8,20 +9,21 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rustix::fs::{SeekFrom, seek};
-use vmrun_kernels::Kernel;
-use vmrun_protocol::disk;
-use vmrun_protocol::process::{Command, Runner};
-use vmrun_rootfs::{Digest, Draft};
+use vmrun_protocol::process::{Command, Runner, View};
+use vmrun_protocol::{Request, disk};
+use vmrun_rootfs::{Digest, Draft, recipe};
 use vmrun_vmm::{Access, Disk};
 
-use super::{Base, Images};
-use crate::machine::{Boot, Hardware, Machine};
+use super::{Base, Images, Stack};
+use crate::guest_files;
+use crate::machine::{Boot, Hardware, Link, Machine};
+use crate::network::Network;
 
 /// The size of a sparse file that a layer is written to, and so the most that one can hold.
 pub const LAYER_ROOM_BYTES: u64 = 256 << 30;
 /// Layers are padded to whole huge pages, so that they can be mapped as persistent memory.
 const LAYER_ALIGNMENT: u64 = 2 << 20;
-const MAX_LINE_BYTES: usize = 4096;
+const MAX_LINE_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
 pub struct Needs {
@@ -33,56 +35,85 @@ pub struct Needs {
     pub files: Vec<vmrun_protocol::File>,
     /// Whether such a builder is started often enough to be worth a template.
     pub is_common: bool,
+    pub memory_mib: Option<u32>,
+}
+
+impl Needs {
+    pub fn with_network(self, images: &Images<'_>, network: &Network, channel: OwnedFd) -> Self {
+        Self {
+            network: Some(channel),
+            files: guest_files::for_network(&network.trust, &images.mirrors),
+            is_common: false,
+            ..self
+        }
+    }
+}
+
+impl Images<'_> {
+    /// A disk to work on, and one to write a layer to.
+    pub(super) fn needs_for_layer(&self, base: &Base, draft: &Draft<'_>) -> Result<Needs> {
+        let path = draft.folder().join("scratch");
+        copy_sparse(&self.blank_disk(base)?, &path)?;
+        let disks = vec![Disk { serial: disk::WRITABLE.into(), path, access: Access::Scratch }];
+        Ok(Needs { output_bytes: LAYER_ROOM_BYTES, disks, is_common: true, ..Needs::default() })
+    }
 }
 
 pub struct Builder {
     machine: Machine,
     output: PathBuf,
+    output_bytes: u64,
+    variables: Vec<(OsString, OsString)>,
+    /// What the start has written, which belongs in no layer.
+    own_files: Vec<OsString>,
 }
 
 impl Builder {
-    pub fn start(images: &Images<'_>, kernel: &Kernel, draft: &Draft<'_>, mut needs: Needs) -> Result<Self> {
-        let output = draft.folder().join("output");
-        if needs.output_bytes > 0 {
-            needs.disks.push(scratch_disk(disk::OUTPUT, &output, needs.output_bytes)?);
+    pub fn start(images: &Images<'_>, stack: &Stack, draft: &Draft<'_>, mut needs: Needs) -> Result<Self> {
+        let (output, output_bytes) = (draft.folder().join("output"), needs.output_bytes);
+        if output_bytes > 0 {
+            needs.disks.push(scratch_disk(disk::OUTPUT, &output, output_bytes)?);
         }
-        let has_base = needs.disks.iter().any(|disk| disk.serial == disk::BASE);
-        // A build is shared by later sandboxes, so the size that was chosen for this one does not apply.
-        let memory_mib = u32::try_from(((crate::settings::host_memory() >> 20) / 2).min(2048))? & !1;
+        let layer = |(serial, digest): &(&str, _)| Disk {
+            serial: (*serial).into(),
+            path: images.store.blob(digest),
+            access: Access::ReadOnly,
+        };
+        needs.disks.extend(stack.all().map(layer));
+        // Our own builds are shared by later sandboxes, so the size that was chosen for this one does not apply.
+        let usual_mib = u32::try_from(((crate::settings::host_memory() >> 20) / 2).min(2048))? & !1;
         let templates = images.hardware.templates.clone().filter(|_| needs.is_common);
+        let variables = stack
+            .variables
+            .clone()
+            .into_iter()
+            .chain(guest_files::network_variables().filter(|_| needs.network.is_some()));
+        let variables = variables.map(|(name, value)| (name.into(), value.into())).collect();
         let mut machine = Machine::boot(Boot {
-            hardware: &Hardware { memory_mib, templates, ..images.hardware.clone() },
-            kernel: images.store.blob(&kernel.image),
-            initramfs: needs.initramfs.into_iter().chain([images.store.blob(&kernel.modules)]).collect(),
+            hardware: &Hardware {
+                memory_mib: needs.memory_mib.unwrap_or(usual_mib),
+                templates,
+                ..images.hardware.clone()
+            },
+            kernel: images.store.blob(&stack.kernel.image),
+            initramfs: needs.initramfs.into_iter().chain([images.store.blob(&stack.kernel.modules)]).collect(),
             disks: needs.disks,
             shares: &[],
             network: needs.network,
             folder: draft.folder(),
         })?;
-        machine.start("builder", if has_base { &[disk::BASE] } else { &[] }, needs.files)?;
-        Ok(Self { machine, output })
+        let written = needs.files.iter().map(|file| file.path.clone());
+        let own_files = written.chain(["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"].map(Into::into)).collect();
+        machine.start("builder", &stack.layers.iter().map(|(serial, _)| *serial).collect::<Vec<_>>(), needs.files)?;
+        Ok(Self { machine, output, output_bytes, variables, own_files })
     }
 
-    pub fn on_base(images: &Images<'_>, base: &Base, draft: &Draft<'_>, mut needs: Needs) -> Result<Self> {
-        needs.disks.push(Disk {
-            serial: disk::BASE.into(),
-            path: images.store.blob(&base.layer),
-            access: Access::ReadOnly,
-        });
-        Self::start(images, &base.kernel, draft, needs)
-    }
-
-    /// A builder on the base, with a disk to work on and one to write a layer to.
     pub fn for_layer(images: &Images<'_>, base: &Base, draft: &Draft<'_>) -> Result<Self> {
-        let path = draft.folder().join("scratch");
-        copy_sparse(&images.blank_disk(base)?, &path)?;
-        let disks = vec![Disk { serial: disk::WRITABLE.into(), path, access: Access::Scratch }];
-        Self::on_base(
-            images,
-            base,
-            draft,
-            Needs { output_bytes: LAYER_ROOM_BYTES, disks, is_common: true, ..Needs::default() },
-        )
+        Self::start(images, &Stack::of(base), draft, images.needs_for_layer(base, draft)?)
+    }
+
+    pub fn link(&self) -> &Link {
+        &self.machine
     }
 
     pub fn run(&mut self, command: Command, input: &mut (dyn Read + Send), on_line: impl FnMut(&str)) -> Result<()> {
@@ -92,16 +123,33 @@ impl Builder {
     /// As [`Self::run`], for a command whose failure does not end the build.
     pub fn try_run(
         &self,
-        command: Command,
+        mut command: Command,
         input: &mut (dyn Read + Send),
         on_line: impl FnMut(&str),
     ) -> io::Result<()> {
+        if command.view == View::Sandbox {
+            command.environment.clone_from(&self.variables);
+        }
         self.machine.run(command, input, &mut Lines { line: Vec::new(), on_line })
     }
 
     /// Ends the machine, and gives its output disk.
     pub fn finish(self) -> PathBuf {
         self.output
+    }
+
+    /// Makes a layer of all that was written. Of a project at `place`, that is only what git ignores.
+    pub fn capture(
+        self,
+        draft: &mut Draft<'_>,
+        place: Option<&Path>,
+        left_out: impl IntoIterator<Item = OsString>,
+        on_line: impl FnMut(&str),
+    ) -> Result<Digest> {
+        self.machine.ask(&Request::EndProcesses)?;
+        let own = self.own_files.iter().filter(|path| place.is_none_or(|place| !Path::new(path).starts_with(place)));
+        let recipe = recipe::capture(place, own.cloned().chain(left_out));
+        self.make_layer(draft, recipe, &mut io::empty(), on_line)
     }
 
     /// Runs a recipe that ends in `write_layer`, and stores the layer.
@@ -112,9 +160,9 @@ impl Builder {
         input: &mut (dyn Read + Send),
         mut on_line: impl FnMut(&str),
     ) -> Result<Digest> {
-        let mut size = None;
+        let (mut size, room) = (None, self.output_bytes);
         self.run(recipe, input, |line| match line.strip_prefix("size ") {
-            Some(bytes) => size = bytes.parse::<u64>().ok().filter(|&bytes| bytes <= LAYER_ROOM_BYTES),
+            Some(bytes) => size = bytes.parse::<u64>().ok().filter(|&bytes| bytes <= room),
             None => on_line(line),
         })?;
         let output = self.finish();

@@ -14,10 +14,10 @@ use vmrun_rootfs::registries::{Login, Mirrors, Sources};
 use vmrun_rootfs::{Size, recipe};
 
 use super::builder::{Builder, Needs};
-use super::{Base, Images, key};
+use super::{Base, Images, Stack, key, script_identity};
 use crate::network::Network;
 use crate::settings::Settings;
-use crate::{Folders, guest_files, loans};
+use crate::{Folders, loans};
 
 /// The pause after the first failure in a row, the second, and so on. The machine may just have been offline, or a
 /// registry may be blocked for good, and each try slows a start down.
@@ -37,11 +37,8 @@ struct Learned {
 
 impl Learned {
     fn key(settings: &Settings, mirrors: &Mirrors) -> Result<String> {
-        let probe = recipe::probe("").arguments.join("\0".as_ref());
-        Ok(key(
-            "registries",
-            &[Base::key(settings).as_bytes(), probe.as_encoded_bytes(), &serde_json::to_vec(mirrors)?],
-        ))
+        let probe = script_identity([&recipe::probe("")]);
+        Ok(key("registries", &[Base::key(settings).as_bytes(), &probe, &serde_json::to_vec(mirrors)?]))
     }
 
     fn allowed(self) -> Vec<Download> {
@@ -69,9 +66,13 @@ pub fn known_registries(folders: &Folders, settings: &Settings) -> Result<Vec<Do
 }
 
 impl Images<'_> {
-    /// Where the clients were seen to go.
-    pub fn learned_registries(&self) -> Result<Vec<Download>> {
-        Ok(self.learn()?.allowed())
+    /// Adds where `apt` and the other clients were seen to go.
+    pub fn allow_registries(&self, policy: &mut Policy, apt: &[Download]) -> Result<()> {
+        policy.registries.extend_from_slice(apt);
+        if policy.preset == Preset::Balanced {
+            policy.registries.extend(self.learn()?.allowed());
+        }
+        Ok(())
     }
 
     pub(super) fn npm_registries(&self) -> Result<Vec<Url>> {
@@ -86,17 +87,15 @@ impl Images<'_> {
             self.progress.step("Finding the package registries", Size::Unknown);
             let (network, channel) =
                 self.open_network([downloads_from(self.mirrors.urls(), true), base.apt.clone()].concat())?;
-            let files = guest_files::for_network(&network.trust, &self.mirrors);
             let builder =
-                Builder::on_base(self, base, draft, Needs { network: Some(channel), files, ..Needs::default() })?;
+                Builder::start(self, &Stack::of(base), draft, Needs::default().with_network(self, &network, channel))?;
             let (mut npm_registries, mut yarn_registries, mut failed) = (Vec::new(), Vec::new(), false);
             for client in ["npm", "yarn", "pip", "cargo"] {
                 let named = if client == "npm" { &mut npm_registries } else { &mut yarn_registries };
-                let mut probe = recipe::probe(client);
-                probe
-                    .environment
-                    .extend(guest_files::network_variables().map(|(name, value)| (name.into(), value.into())));
-                if builder.try_run(probe, &mut io::empty(), |line| named.extend(line.parse::<Url>())).is_err() {
+                if builder
+                    .try_run(recipe::probe(client), &mut io::empty(), |line| named.extend(line.parse::<Url>()))
+                    .is_err()
+                {
                     self.progress
                         .note(&format!("{client} cannot reach its registry from here; a later start tries again"));
                     failed = true;

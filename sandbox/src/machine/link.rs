@@ -54,6 +54,14 @@ impl Link {
         let _ = pidfd_send_signal(&self.process, Signal::KILL);
     }
 
+    pub fn kill_after(&self, time: Duration) {
+        let link = self.clone();
+        thread::spawn(move || {
+            thread::sleep(time);
+            link.kill();
+        });
+    }
+
     /// Whether a signal has stopped the machine's process.
     pub fn is_suspended(&self) -> bool {
         let look = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;

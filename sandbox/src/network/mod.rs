@@ -45,6 +45,8 @@ pub(crate) struct Network {
     /// The policy, and word that the gateway has taken a new one. That channel closes when the gateway has gone.
     policy: Mutex<(Policy, Receiver<()>)>,
     places: Arc<Mutex<Places>>,
+    /// What the gateway has written to its standard error.
+    pub log_tail: Arc<Mutex<crate::tail::Tail>>,
     pub trust: Trust,
 }
 
@@ -63,6 +65,8 @@ impl Network {
             process.end()?;
             bail!("the gateway did not start: {}", io::read_to_string(&mut errors)?.trim());
         };
+        let log_tail = Arc::new(Mutex::default());
+        crate::tail::follow(errors, log_tail.clone());
         // Tools parse the whole bundle each time they start, so it holds only what the guest can meet.
         let trust = Trust::new(authority_pem, if config.policy.tunnels() { &config.trust_roots } else { &[] })?;
         channel.set_write_timeout(Some(ANSWER_TIME))?;
@@ -71,7 +75,7 @@ impl Network {
         let (questions, for_listener) = (start_resolvers(&orders), places.clone());
         thread::Builder::new().spawn(move || listen(channel, &questions, &applied, &for_listener, heard))?;
         let (process, policy) = (process.into(), (config.policy, has_applied).into());
-        Ok((Self { process, orders, policy, places, trust }, for_machine))
+        Ok((Self { process, orders, policy, places, log_tail, trust }, for_machine))
     }
 
     pub fn policy(&self) -> Policy {

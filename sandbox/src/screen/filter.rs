@@ -240,4 +240,22 @@ mod tests {
             prop_assert!(!text.contains("\x1b]52") && !text.contains("\x1bP") && !text.contains('\u{9b}'), "{text:?}");
         }
     }
+
+    #[test]
+    fn t3_fuzz_terminal_filter() {
+        let seed = b"\xc3\xa9\x1b[1;38;2;0;9;0m\x1b[?2004h\x1b[>1u\x1b]8;;https://a.test/\x1b\\a\x1b]52;c;eA==\x07\x1bPq\x1b\\\x1b[21t\xc2\x9b";
+        vmrun_fuzz::bytes("terminal_filter", &[seed], |bytes| {
+            let (whole, mut filter) = (Filter::default().pass(bytes), Filter::default());
+            assert_eq!(
+                bytes.chunks(1 + bytes.len() % 5).flat_map(|chunk| filter.pass(chunk)).collect::<Vec<_>>(),
+                whole
+            );
+            assert_eq!(Filter::default().pass(&whole), whole);
+            let text = String::from_utf8(whole).unwrap();
+            assert!(!text.contains(|next| ('\u{80}'..='\u{9f}').contains(&next)), "{text:?}");
+            for sequence in text.split('\x1b').skip(1) {
+                assert!(!sequence.starts_with(['P', 'X', '^', '_']) && (!sequence.starts_with("]52")), "{text:?}");
+            }
+        });
+    }
 }

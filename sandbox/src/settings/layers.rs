@@ -1,22 +1,22 @@
 //! The places that settings come from, and what they add up to.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{ProjectFile, Settings};
+use vmrun_gateway::policy::Preset;
+
+use super::project::read_small;
+use super::{ProjectFile, Settings, claude};
 use crate::Folders;
 use crate::choices::Choices;
 
 pub struct Layers {
     /// The strongest first, each with where it comes from.
     list: Vec<(String, Settings)>,
-    pub project: Option<ProjectFile>,
-    pub is_approved: bool,
-    /// What of the project's file counts only with approval.
-    pub loosening: Vec<Shown>,
+    pub project: Vec<ProjectFile>,
 }
 
 /// One value of a setting. Each item of a list is one.
@@ -31,22 +31,44 @@ pub struct Shown {
 
 impl Layers {
     pub fn load(folders: &Folders, root: &Path, flags: Settings) -> Result<Self> {
-        let (mut user, choices, project) =
-            (Settings::of_user(folders)?, Choices::about(root, folders)?, ProjectFile::read(root)?);
-        let is_approved = project.as_ref().is_some_and(|file| choices.approved.as_ref() == Some(&file.digest));
-        let remembered = Settings { allow: choices.allow, deny: choices.deny, ..Settings::default() };
+        let (mut user, choices) = (Settings::of_user(folders)?, Choices::about(root, folders)?);
+        let remembered = Settings { allow: choices.allow.clone(), deny: choices.deny.clone(), ..Settings::default() };
         let mut list = vec![("flags".into(), flags), ("remembered for this project".into(), remembered)];
-        let mut loosening = Vec::new();
-        if let Some(file) = &project {
-            let (source, mut cut_down) = (file.path.display().to_string(), user.clone());
+        let mut project = ProjectFile::all(root, &folders.home)?;
+        let claudes_path = Self::claudes_file(folders);
+        let claudes = read_small(&claudes_path)?.map(|bytes| claude::read(&claudes_path, &bytes, root, &folders.home));
+        let mut claudes = claudes.transpose()?.unwrap_or_default().0;
+        for file in &mut project {
+            let (source, mut cut_down) = (root.join(file.name).display().to_string(), user.clone());
             let tightening = file.tightening(&mut cut_down);
             let harmless = shown(&source, &tightening);
-            loosening.extend(shown(&source, &file.settings).into_iter().filter(|value| !harmless.contains(value)));
-            list.push((source, if is_approved { file.settings.clone() } else { tightening }));
-            user = if is_approved { user } else { cut_down };
+            file.loosening.extend(shown(&source, &file.settings).into_iter().filter(|value| !harmless.contains(value)));
+            file.is_approved = choices.approves(file);
+            if !file.is_approved {
+                file.tightening(&mut claudes);
+                user = cut_down;
+            }
+            list.push((source, if file.is_approved { file.settings.clone() } else { tightening }));
         }
-        list.push((folders.config_file().display().to_string(), user));
-        Ok(Self { list, project, is_approved, loosening })
+        list.extend([
+            (folders.config_file().display().to_string(), user),
+            (claudes_path.display().to_string(), claudes),
+        ]);
+        let mut layers = Self { list, project };
+        // Claude Code's list stands where `balanced` does, and is not the user's word about a locked sandbox.
+        if layers.effective().preset() == Preset::Locked {
+            layers
+                .list
+                .iter_mut()
+                .filter(|(source, _)| source.ends_with(".json"))
+                .for_each(|(_, own)| own.allow.clear());
+        }
+        Ok(layers)
+    }
+
+    fn claudes_file(folders: &Folders) -> PathBuf {
+        let moved = std::env::var_os("CLAUDE_CONFIG_DIR").filter(|folder| !folder.is_empty());
+        moved.map_or_else(|| folders.home.join(".claude"), PathBuf::from).join("settings.json")
     }
 
     pub fn effective(&self) -> Settings {
@@ -66,14 +88,21 @@ impl Layers {
         all
     }
 
-    /// A line for the user, if the project's file asks for more than it gets.
-    pub fn warning(&self) -> Option<String> {
-        let mut keys: Vec<_> = self.loosening.iter().filter_map(|value| value.key.split('.').next()).collect();
-        keys.dedup();
-        let keys = keys.join(", ");
-        (!self.is_approved && !keys.is_empty()).then(|| {
-            format!("vmrun.toml would loosen the sandbox ({keys}), so that part is ignored until `vmrun trust`")
-        })
+    /// A line for each of the project's files that asks for more than it gets.
+    pub fn warnings(&self) -> Vec<String> {
+        let warning = |file: &ProjectFile| {
+            let mut keys: Vec<_> = file.loosening.iter().filter_map(|value| value.key.split('.').next()).collect();
+            keys.dedup();
+            let (name, keys) = (file.name, keys.join(", "));
+            match &file.mistake {
+                Some(mistake) => Some(format!("{mistake}; so that file is ignored")),
+                None if !file.is_approved && !keys.is_empty() => Some(format!(
+                    "{name} would loosen the sandbox ({keys}), so that part is ignored until `vmrun trust`"
+                )),
+                None => file.remark(),
+            }
+        };
+        self.project.iter().filter_map(warning).collect()
     }
 }
 
@@ -84,7 +113,8 @@ fn shown(source: &str, settings: &Settings) -> Vec<Shown> {
         Value::Null => Vec::new(),
         Value::Array(items) => items.into_iter().map(|item| one(key.clone(), item, true)).collect(),
         Value::Object(table) => {
-            table.into_iter().map(|(name, item)| one(format!("{key}.{name}"), item, false)).collect()
+            let is_set = |(_, item): &(String, Value)| ![Value::Null, json!([]), json!({})].contains(item);
+            table.into_iter().filter(is_set).map(|(name, item)| one(format!("{key}.{name}"), item, false)).collect()
         }
         value => vec![one(key, value, false)],
     });
@@ -114,9 +144,9 @@ mod tests {
         let allowed = |root: &Path, text: &str| load(&folders, root, "", text).unwrap().effective().allow.len();
         let text = "allow = ['a.test']\ndeny = ['b.test']";
         let layers = load(&folders, &root, "", text).unwrap();
-        assert!(layers.warning().unwrap().contains("(allow)") && layers.effective().deny.len() == 1);
+        assert!(layers.warnings()[0].contains("(allow)") && layers.effective().deny.len() == 1);
         assert_eq!(allowed(&root, text), 0);
-        Choices::change(&root, &folders, |choices| choices.approved = Some(layers.project.unwrap().digest)).unwrap();
+        Choices::change(&root, &folders, |choices| choices.approve(&layers.project[0])).unwrap();
         assert_eq!([allowed(&root, text), allowed(&root, &format!("{text} ")), allowed(&other, text)], [1, 0, 0]);
     }
 
@@ -137,7 +167,7 @@ mod tests {
     }
 
     /// Each key that a project may have, with a tighter and a looser value.
-    const KEYS: [(&str, [&str; 2]); 27] = [
+    const KEYS: [(&str, [&str; 2]); 37] = [
         ("timeout", ["'1h'", "'2h'"]),
         ("budget", ["1", "2"]),
         ("stall", ["'1m'", "'2h'"]),
@@ -165,6 +195,16 @@ mod tests {
         ("connect-to", ["[]", "[':::1']"]),
         ("secret", ["[]", "['A@a.test']"]),
         ("provider-tools", ["[]", "['web_fetch']"]),
+        ("image", ["'a'", "'b'"]),
+        ("build", ["{}", "{target = 'a'}"]),
+        ("user", ["'a'", "'root'"]),
+        ("kernel", ["'/a'", "'/b'"]),
+        ("workspace-folder", ["'/a'", "'/b'"]),
+        ("on-create", ["[]", "['a']"]),
+        ("on-start", ["[]", "['a']"]),
+        ("never-mount", ["['/a']", "[]"]),
+        ("docker", ["false", "true"]),
+        ("setup", ["{}", "{steps = ['a']}"]),
     ];
 
     #[test]
@@ -191,7 +231,7 @@ mod tests {
                     let tight = shown("", &toml::from_str(&format!("{known} = {tight}")).unwrap());
                     known == key && tight[0].value == *value
                 });
-                let restricts = matches!(&**key, "hide" | "deny") || matches!(&**key, "timeout" | "budget") && before.is_empty();
+                let restricts = matches!(&**key, "hide" | "deny" | "never-mount" | "docker" | "setup.steps") || matches!(&**key, "timeout" | "budget") && before.is_empty();
                 prop_assert!(before.contains(&value) || is_tightest || restricts, "{key} = {value}");
             }
             let mut limits = alone.iter().filter(|known| matches!(&*known.key, "hide" | "deny"));

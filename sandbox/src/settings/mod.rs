@@ -1,5 +1,8 @@
 //! Options. Each has the same name as a flag, in the user's `config.toml`, and in a project's `vmrun.toml`.
 
+mod claude;
+mod devcontainer;
+mod environment;
 mod layers;
 mod project;
 mod values;
@@ -17,8 +20,11 @@ use vmrun_gateway::policy::Preset;
 use vmrun_gateway::{ConnectTo, Rule, Tunnel};
 use vmrun_rootfs::debian::MirrorSettings;
 
+pub(crate) use self::devcontainer::substitute;
+pub use self::environment::{Build, ImageSource, Setup, Toolchain};
 pub use self::layers::{Layers, Shown};
-pub use self::project::ProjectFile;
+pub(crate) use self::project::read_small;
+pub use self::project::{OWN_FILE, ProjectFile};
 pub use self::values::{Bytes, Dollars, Publish, Span};
 use self::values::{GIB, MIB};
 use crate::agent::SignIn;
@@ -40,6 +46,18 @@ pub struct Settings {
     pub disk: Option<Bytes>,
     pub engine: Option<Engine>,
     pub env: BTreeMap<String, String>,
+    pub image: Option<ImageSource>,
+    pub build: Option<Build>,
+    /// Whom to run as in an image. If it is empty, whom the image names, even if that is root.
+    pub user: Option<String>,
+    pub kernel: Option<PathBuf>,
+    pub docker: Option<bool>,
+    pub setup: Option<Setup>,
+    /// Shell commands that run inside before the first command, and before each start's.
+    pub on_create: Vec<String>,
+    pub on_start: Vec<String>,
+    pub workspace_folder: Option<PathBuf>,
+    pub never_mount: Vec<PathBuf>,
     pub share: Option<bool>,
     pub mount: Vec<Mount>,
     pub hide: Vec<String>,
@@ -70,10 +88,18 @@ pub struct Settings {
 impl Settings {
     pub fn of_user(folders: &Folders) -> Result<Self> {
         let path = folders.config_file();
-        match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Self::default()),
-            other => parse(&path, &other.with_context(|| format!("cannot read {}", path.display()))?),
-        }
+        let mut settings: Self = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Self::default(),
+            other => parse(&path, &other.with_context(|| format!("cannot read {}", path.display()))?)?,
+        };
+        settings.start_images_from(path.parent().unwrap_or(&path));
+        Ok(settings)
+    }
+
+    /// Takes the paths of an image and a kernel as starting from `folder`.
+    pub fn start_images_from(&mut self, folder: &Path) {
+        self.image.iter_mut().for_each(|image| image.start_from(folder));
+        self.kernel.iter_mut().for_each(|kernel| *kernel = folder.join(&kernel));
     }
 
     /// What holds where nothing is set.
@@ -106,6 +132,16 @@ impl Settings {
             disk: self.disk.or(lower.disk),
             engine: self.engine.or(lower.engine),
             env: lower.env.into_iter().chain(self.env).collect(),
+            image: self.image.or(lower.image),
+            build: self.build.or(lower.build),
+            user: self.user.or(lower.user),
+            kernel: self.kernel.or(lower.kernel),
+            docker: self.docker.or(lower.docker),
+            setup: self.setup.or(lower.setup),
+            on_create: [lower.on_create, self.on_create].concat(),
+            on_start: [lower.on_start, self.on_start].concat(),
+            workspace_folder: self.workspace_folder.or(lower.workspace_folder),
+            never_mount: joined(self.never_mount, lower.never_mount),
             share: self.share.or(lower.share),
             mount: joined(self.mount, lower.mount),
             hide: joined(self.hide, lower.hide),
@@ -152,6 +188,8 @@ impl Settings {
             (format!("port {} cannot both lead to the host and be published", port.guest), "--publish or --host-port")
         } else if self.allow_push == Some(true) && (self.preset() == Preset::Locked || !self.hide.is_empty()) {
             ("the project's remotes are shut under --net locked and under --hide".into(), "--allow-push")
+        } else if self.user.is_some() && self.image.is_none() {
+            ("a user can be chosen only in an image".into(), "--user or --image")
         } else {
             return Ok(());
         };
@@ -189,6 +227,10 @@ impl Settings {
     pub(crate) fn changes_fixed(&self, saved: &Self) -> Option<&'static str> {
         [
             ("--disk", self.disk.is_some() && self.disk != saved.disk),
+            ("--image", self.image.is_some() && self.image != saved.image),
+            ("--user", self.user.is_some() && self.user != saved.user),
+            ("--kernel", self.kernel.is_some() && self.kernel != saved.kernel),
+            ("--docker", self.docker.is_some() && self.docker != saved.docker),
             ("--share", self.share.is_some() && self.share != saved.share),
             ("--mount", !self.mount.is_empty() && self.mount != saved.mount),
             ("--hide", !self.hide.is_empty() && self.hide != saved.hide),
@@ -213,6 +255,15 @@ fn parse<T: serde::de::DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T>
     let text = str::from_utf8(bytes).map_err(|error| mistake(path, bytes, error.valid_up_to(), "this is not UTF-8"))?;
     toml::from_str(text)
         .map_err(|error| mistake(path, bytes, error.span().map_or(0, |span| span.start), error.message()))
+}
+
+/// The same for JSON, with comments and trailing commas.
+fn parse_json<T: serde::de::DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T> {
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let text = str::from_utf8(bytes).map_err(|error| mistake(path, bytes, error.valid_up_to(), "this is not UTF-8"))?;
+    let options = jsonc_parser::ParseOptions { allow_missing_commas: false, ..Default::default() };
+    jsonc_parser::parse_to_serde_value(text, &options)
+        .map_err(|error| mistake(path, bytes, error.range().start, &error.kind().to_string()))
 }
 
 fn mistake(path: &Path, bytes: &[u8], offset: usize, what: &str) -> anyhow::Error {

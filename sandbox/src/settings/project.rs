@@ -1,4 +1,4 @@
-//! A project's `vmrun.toml`. Whoever wrote the project wrote it, so it can only tighten until the user approves it.
+//! A project's settings files. Whoever wrote the project wrote them, so they can only tighten until the user approves.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -11,37 +11,77 @@ use serde::de::IgnoredAny;
 use sha2::{Digest, Sha256};
 use toml::Spanned;
 
-use super::{Settings, mistake, parse};
+use super::{Settings, Shown, claude, devcontainer, mistake, parse};
 
+pub const OWN_FILE: &str = "vmrun.toml";
 const MAX_BYTES: u64 = 256 << 10;
 /// These run a command on the host, or choose what all projects' images are made from.
 const USERS_OWN_KEYS: [&str; 5] =
     ["notify", "debian-mirror", "debian-security-mirror", "debian-keyring", "debian-image"];
 
 /// It is read once, so that what is hashed, shown and used is one copy.
+#[derive(Default)]
 pub struct ProjectFile {
-    pub path: PathBuf,
+    /// From the project's root.
+    pub name: &'static str,
     pub digest: String,
+    pub is_approved: bool,
+    /// What counts only with approval.
+    pub loosening: Vec<Shown>,
+    /// What never counts.
+    pub left_out: Vec<String>,
+    /// Why a `devcontainer.json` cannot be read. It has not been approved then, so that stops nothing.
+    pub mistake: Option<String>,
     pub(super) settings: Settings,
     /// An empty list is not the same as none.
     lists_allowed: bool,
 }
 
-impl ProjectFile {
-    pub(super) fn read(root: &Path) -> Result<Option<Self>> {
-        let path = root.join("vmrun.toml");
-        let read = || -> Result<Option<Vec<u8>>> {
-            let file = match File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-                other => other?,
-            };
-            let found = file.metadata()?;
-            ensure!(found.is_file() && found.len() <= MAX_BYTES, "it is not a file of at most {} KiB", MAX_BYTES >> 10);
-            let mut bytes = Vec::new();
-            file.take(MAX_BYTES).read_to_end(&mut bytes)?;
-            Ok(Some(bytes))
+/// Gives `None` if there is no such file.
+pub fn read_small(path: &Path) -> Result<Option<Vec<u8>>> {
+    let read = || -> Result<Option<Vec<u8>>> {
+        let file = match File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path) {
+            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+                return Ok(None);
+            }
+            other => other?,
         };
-        let Some(bytes) = read().with_context(|| format!("cannot read {}", path.display()))? else { return Ok(None) };
+        let found = file.metadata()?;
+        ensure!(found.is_file() && found.len() <= MAX_BYTES, "it is not a file of at most {} KiB", MAX_BYTES >> 10);
+        let mut bytes = Vec::new();
+        file.take(MAX_BYTES).read_to_end(&mut bytes)?;
+        Ok(Some(bytes))
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+impl ProjectFile {
+    /// The strongest first.
+    pub(super) fn all(root: &Path, home: &Path) -> Result<Vec<Self>> {
+        let container = devcontainer::PATHS.into_iter().find(|name| root.join(name).exists());
+        let mut files = Vec::new();
+        for name in [OWN_FILE].into_iter().chain(container).chain(claude::PROJECT_PATHS) {
+            files.extend(match Self::read(name, root, home) {
+                Err(error) if Some(name) == container => {
+                    Some(Self { name, mistake: Some(format!("{error:#}")), ..Self::default() })
+                }
+                other => other?,
+            });
+        }
+        Ok(files)
+    }
+
+    fn read(name: &'static str, root: &Path, home: &Path) -> Result<Option<Self>> {
+        let path: PathBuf = root.join(name);
+        let Some(bytes) = read_small(&path)? else { return Ok(None) };
+        let file = Self { name, digest: hex::encode(Sha256::digest(&bytes)), ..Self::default() };
+        if name != OWN_FILE {
+            let (settings, left_out) = match claude::PROJECT_PATHS.contains(&name) {
+                true => claude::read(&path, &bytes, root, home)?,
+                false => devcontainer::read(&path, &bytes, root)?,
+            };
+            return Ok(Some(Self { settings, left_out, ..file }));
+        }
         let keys: BTreeMap<Spanned<String>, IgnoredAny> = parse(&path, &bytes)?;
         if let Some(key) = keys.keys().find(|key| USERS_OWN_KEYS.contains(&key.get_ref().as_str())) {
             let what = format!("`{}` can be set only in your own config.toml", key.get_ref());
@@ -50,8 +90,12 @@ impl ProjectFile {
         let mut settings: Settings = parse(&path, &bytes)?;
         settings.include.iter_mut().for_each(|include| *include = root.join(&include));
         settings.mount.iter_mut().for_each(|mount| mount.start_from(root));
-        let (digest, lists_allowed) = (hex::encode(Sha256::digest(&bytes)), keys.contains_key("allow"));
-        Ok(Some(Self { path, digest, settings, lists_allowed }))
+        settings.start_images_from(root);
+        Ok(Some(Self { settings, lists_allowed: keys.contains_key("allow"), ..file }))
+    }
+
+    pub fn remark(&self) -> Option<String> {
+        (!self.left_out.is_empty()).then(|| format!("of {}, vmrun leaves out: {}", self.name, self.left_out.join("; ")))
     }
 
     /// The part that loosens nothing of the user's own settings. Their list of what is allowed is cut down too.
@@ -79,6 +123,10 @@ impl ProjectFile {
             allow: user.allow.iter().filter(|_| self.lists_allowed).cloned().collect(),
             hide: asked.hide,
             deny: asked.deny,
+            never_mount: asked.never_mount,
+            // These act only inside, where the project's code is taken to be hostile anyway.
+            setup: asked.setup,
+            docker: asked.docker.filter(|_| self.name == OWN_FILE),
             ..Settings::default()
         }
     }

@@ -24,7 +24,7 @@ use crate::settings::Publish;
 use crate::{Advice, advise, checkpoint, lock};
 
 /// A sandbox may have been started by the vmrun that an upgrade replaced. Raise this when a message changes shape.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 const SOCKET: &str = "control";
 
 /// Each is answered with a `Result<_, Advice>`, or with no answer if the sandbox is stopping.
@@ -36,11 +36,11 @@ pub enum Order {
     Account,
     /// Followed by what a [`super::Connection`] carries.
     Attach(Streams),
-    /// The same, for a new command. It starts in `folder` if that is in the project.
+    /// The same, for a new command.
     Exec {
         arguments: Vec<OsString>,
         streams: Streams,
-        folder: PathBuf,
+        folder: OsString,
         variables: Vec<(OsString, OsString)>,
     },
     Save,
@@ -59,6 +59,8 @@ pub enum Order {
     Publish(Option<Publish>),
     /// Gives its number.
     Checkpoint(Option<String>),
+    /// The connection then leads to that port in the guest.
+    Connect(u16),
 }
 
 /// A socket's path holds 107 bytes, so the folder is named by a descriptor.
@@ -125,8 +127,7 @@ fn answer(connection: UnixStream, run: &OnceLock<Arc<Run>>) -> Result<()> {
             console::attach(run, connection, Some(streams))
         }
         Order::Exec { arguments, streams, folder, variables } => {
-            let root = lock(&run.record).as_ref().ok_or(Closed)?.workspace.project.root().to_owned();
-            let folder = if folder.starts_with(&root) { folder } else { root }.into();
+            run.branch()?;
             let environment = [&run.command.environment[..], &variables].concat();
             reply(&connection, Ok(()))?;
             let exit = console::exec(
@@ -155,6 +156,12 @@ fn answer(connection: UnixStream, run: &OnceLock<Arc<Run>>) -> Result<()> {
         Order::Publish(more) => {
             let added = more.map(|ports| run.ports.serve(ports::bind(ports)?, guest)).transpose();
             reply(&connection, added.map(|_| run.ports.list()))
+        }
+        Order::Connect(port) => {
+            let server = ports::connect(guest, port);
+            reply(&connection, server.as_ref().map(drop).map_err(|error| anyhow::anyhow!("{error}")))?;
+            connection.set_read_timeout(None)?;
+            Ok(vmrun_protocol::stream::join(connection, server?)?)
         }
         Order::Checkpoint(label) => {
             let number = run.with_workspace(|workspace| checkpoint::of_running(&run.sandbox, workspace, guest, label));

@@ -11,12 +11,19 @@ use crate::account::{Account, Ending};
 use crate::machine::Machine;
 use crate::shares::Shared;
 use crate::tail::Tail;
-use crate::{checkpoint, lock, since_epoch, timing};
+use crate::{Advice, Results, checkpoint, lock, since_epoch, timing};
 
 /// Of each list whose length the guest chooses.
 const MAX_LISTED: usize = 200;
 
-pub fn finish(run: &Run, machine: Machine, manner: Manner, ending: Ending, exit: Result<Exit>) -> Result<Summary> {
+pub fn finish(
+    run: &Run,
+    machine: Machine,
+    manner: Manner,
+    wanted: &[Results],
+    ending: Ending,
+    exit: Result<Exit>,
+) -> Result<Summary> {
     timing::mark("run the command");
     run.network.stop();
     run.ports.close();
@@ -26,6 +33,10 @@ pub fn finish(run: &Run, machine: Machine, manner: Manner, ending: Ending, exit:
         Ok(_) => last_save(&machine, &mut workspace, ending).err().map(|error| format!("{error:#}")),
         Err(_) => Some("the machine stopped before its latest work was saved".into()),
     };
+    let copy = |results| {
+        crate::copy::bring_results(&run.guest, workspace.state.place(), results).map_err(|error| Advice::of(&error))
+    };
+    let (results, is_review) = (wanted.iter().map(copy).collect(), workspace.state.review.is_some());
     let printed = run.console.last_words();
     let last_message = if printed.is_empty() && stuck.is_none() { recorded_message(run) } else { printed };
     let is_wanted = manner.keep || run.console.was_detached() || checkpoint::any_in(run.sandbox.folder());
@@ -42,10 +53,14 @@ pub fn finish(run: &Run, machine: Machine, manner: Manner, ending: Ending, exit:
     let shadowed: Vec<_> = record.shares.iter().flat_map(Shared::guests_secret_files).collect();
     record.workspace = workspace.state;
     record.all_saved = stuck.is_none();
-    record.unreturned = stuck.is_some() || !returned.is_complete() || !shadowed.is_empty();
-    let kept = is_wanted || record.unreturned || has_abandoned(&returned);
+    // Nobody is waiting for what a pull request does to its own files.
+    record.unreturned = !is_review && (stuck.is_some() || !returned.is_complete() || !shadowed.is_empty());
+    let kept = is_wanted || record.unreturned || !is_review && has_abandoned(&returned);
     shorten(&mut returned);
-    let account = Account { returned, stuck, shadowed, last_message, ..run.account() };
+    let mut account = Account { returned, stuck, shadowed, last_message, ..run.account() };
+    let gateways_words =
+        Some(lock(&run.network.log_tail).text()).filter(|text| ending == Ending::GatewayDied && !text.is_empty());
+    account.incidents.extend(gateways_words.map(|text| (since_epoch().as_secs(), format!("the gateway said: {text}"))));
     record.dollars += account.spend.total.dollars;
 
     let stopped = if kept {
@@ -67,7 +82,7 @@ pub fn finish(run: &Run, machine: Machine, manner: Manner, ending: Ending, exit:
         run.write_account(&account);
     }
     timing::mark("stop the sandbox");
-    Ok(Summary { account, kept, timing: timing::take(), ..summary })
+    Ok(Summary { account, kept, is_review, results, timing: timing::take(), ..summary })
 }
 
 fn last_save(machine: &Machine, workspace: &mut Workspace, ending: Ending) -> Result<()> {

@@ -152,3 +152,25 @@ fn check_push(
         return Ok(());
     }))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_push_filter() {
+        const OWN: &str = "refs/heads/vmrun/a";
+        let seed = format!("{OWN}\t{}\t", "a".repeat(40));
+        vmrun_fuzz::bytes("push_filter", &[seed.as_bytes()], |bytes| {
+            let line = String::from_utf8_lossy(bytes);
+            let Ok(words) = <[&str; 3]>::try_from(line.split('\t').collect::<Vec<_>>()) else { return };
+            assert!(check_push(false, true, OWN, words).is_err() && check_push(true, false, OWN, words).is_err());
+            if let Some(commit) =
+                check_push(true, true, OWN, words).ok().and_then(|()| Oid::try_from(words[1].to_owned()).ok())
+            {
+                assert_eq!(line.replace('\n', ""), format!("{OWN}\t{commit}\t"));
+                assert!(commit.as_str().bytes().all(|byte| byte.is_ascii_hexdigit()));
+            }
+        });
+    }
+}

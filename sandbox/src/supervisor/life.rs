@@ -49,7 +49,7 @@ pub fn live(sandbox: Sandbox, mut launch: Launch, terminal: UnixStream) -> Resul
         }
     };
 
-    let Launch { record, settings, remotes, command, after_limit, last_message, manner, .. } = launch;
+    let Launch { record, settings, remotes, command, before, results, after_limit, last_message, manner, .. } = launch;
     let mirror = (!remotes.list.is_empty()).then(|| workspace.mirror(remotes));
     let agent = record.agent.clone();
     let run = Arc::new(Run {
@@ -69,7 +69,7 @@ pub fn live(sandbox: Sandbox, mut launch: Launch, terminal: UnixStream) -> Resul
     let notifier = Notifier { name: run.sandbox.name.clone(), command: settings.notify.clone() };
     let after_limit = after_limit.map(|arguments| Command { arguments, ..run.command.clone() });
     let mut watch = Watch::new(&run, &happenings, &settings, manner, &notifier, after_limit);
-    let (ending, exit) = match begin(&run, &settings, manner, mirror, terminal.try_clone()?) {
+    let (ending, exit) = match begin(&run, &settings, manner, before, mirror, terminal.try_clone()?) {
         Ok(()) => {
             let _ = slot.set(run.clone());
             watch.until_end()
@@ -83,7 +83,7 @@ pub fn live(sandbox: Sandbox, mut launch: Launch, terminal: UnixStream) -> Resul
     let for_telling = run.clone();
     let telling = thread::spawn(move || for_telling.console.tell(&Report::Ended));
     let exit = exit.map_err(|error| machine.explain(error));
-    let mut summary = finish(&run, machine, manner, ending, exit)?;
+    let mut summary = finish(&run, machine, manner, &results, ending, exit)?;
     (summary.agent, summary.synced) = (agent, synced.map(|result| result.map_err(|error| Advice::of(&error))));
     // The lock goes before the terminal hears, so that the next command finds the sandbox stopped.
     run.sandbox.release();
@@ -145,8 +145,9 @@ fn boot(sandbox: &Sandbox, launch: &mut Launch, hear: impl Fn(Heard) + Send + 's
     let (network, channel) = Network::start(std::mem::take(&mut launch.gateway), Some(log), hear)?;
     timing::mark("start the gateway");
     let layers: Vec<_> = launch.record.layers.iter().map(String::as_str).collect();
+    let all = launch.record.layers.iter().chain(&launch.record.tools);
     let read_only =
-        layers.iter().map(|&layer| Disk { serial: layer.into(), path: sandbox.path(layer), access: Access::ReadOnly });
+        all.map(|layer| Disk { serial: layer.clone(), path: sandbox.path(layer), access: Access::ReadOnly });
     let writable = Disk { serial: disk::WRITABLE.into(), path: sandbox.path("disk"), access: Access::Durable };
     let mut machine = Machine::boot(Boot {
         hardware: &launch.hardware,
@@ -174,7 +175,7 @@ fn boot(sandbox: &Sandbox, launch: &mut Launch, hear: impl Fn(Heard) + Send + 's
     let ports = ports::Ports::default();
     bound.into_iter().try_for_each(|bound| ports.serve(bound, &machine))?;
     // From here on the disk may hold work, whatever becomes of this process.
-    (launch.record.unreturned, launch.record.all_saved) = (true, false);
+    (launch.record.unreturned, launch.record.all_saved) = (launch.record.workspace.review.is_none(), false);
     launch.record.last_started = since_epoch().as_secs();
     sandbox.write(&launch.record)?;
     timing::mark("bring the project up to date");
@@ -186,6 +187,7 @@ fn begin(
     run: &Arc<Run>,
     settings: &Settings,
     manner: Manner,
+    before: Option<String>,
     mirror: Option<vmrun_workspace::Mirror>,
     terminal: UnixStream,
 ) -> Result<()> {
@@ -198,7 +200,7 @@ fn begin(
     spawn(Box::new(move |run| {
         for _ in signals.forever() {
             // The watch is over if the command has ended, but the guest may still be dragging its last save out.
-            watch::kill_after(run, watch::MACHINE_GRACE);
+            run.guest.kill_after(watch::MACHINE_GRACE);
             let _ = run.happenings.send(Happening::End(Ending::Stopped));
         }
     }))?;
@@ -212,7 +214,13 @@ fn begin(
         run.write_account(&run.account());
     }
     let streams = run.command.streams;
-    let connection = run.console.start(&run.guest, run.command.clone(), !manner.detached || streams.interactive())?;
+    let mut command = run.command.clone();
+    if let Some(script) = before {
+        let root = lock(&run.record).as_ref().ok_or(Closed)?.workspace.place().into();
+        let wrapper = format!("(cd \"$1\" || exit\n{script}\n) </dev/null >&2 || exit\nshift; exec \"$@\"");
+        command.arguments.splice(..0, ["bash".into(), "-c".into(), wrapper.into(), "vmrun".into(), root]);
+    }
+    let connection = run.console.start(&run.guest, command, !manner.detached || streams.interactive())?;
     match manner.detached {
         true => drop(frame::write(terminal, &Report::Started { streams, published: run.ports.list() })),
         false => console::attach(run, terminal, None)?,

@@ -58,6 +58,9 @@ pub(crate) struct Launch {
     pub seed: Option<Seed>,
     pub files: Vec<vmrun_protocol::File>,
     pub command: Command,
+    /// A script that runs first.
+    pub before: Option<String>,
+    pub results: Vec<crate::Results>,
     /// What takes a headless agent's work up again once its usage limit has been reset.
     pub after_limit: Option<Vec<std::ffi::OsString>>,
     /// A script that prints the agent's last message.
@@ -113,6 +116,10 @@ pub struct Summary {
     pub agent: Option<String>,
     /// It has stopped, and is still there.
     pub kept: bool,
+    /// The project was a pull request.
+    pub is_review: bool,
+    /// For each `--out`: where it is and what was left out of it, or why it is not there.
+    pub results: Vec<Result<(String, Vec<String>), Advice>>,
     pub timing: Vec<crate::timing::Mark>,
 }
 
@@ -126,6 +133,8 @@ impl Summary {
             account: Account::default(),
             agent: None,
             kept: false,
+            is_review: false,
+            results: Vec::new(),
             timing: Vec::new(),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
@@ -77,9 +78,12 @@ fn accept(listener: &TcpListener, guest: &Arc<Link>, port: u16) {
 
 fn carry(client: &TcpStream, guest: &Link, port: u16) -> io::Result<()> {
     client.set_nodelay(true)?;
+    stream::join(client, connect(guest, port)?)
+}
+
+pub fn connect(guest: &Link, port: u16) -> io::Result<UnixStream> {
     let server = guest.send(&Request::Connect(port))?;
     server.set_read_timeout(Some(ANSWER_TIME))?;
     frame::read::<Reply>(&server)?.map_err(io::Error::other)?;
-    server.set_read_timeout(None).and_then(|()| server.set_write_timeout(None))?;
-    stream::join(client, server)
+    server.set_read_timeout(None).and_then(|()| server.set_write_timeout(None)).map(|()| server)
 }

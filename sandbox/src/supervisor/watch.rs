@@ -71,7 +71,7 @@ impl<'a> Watch<'a> {
     pub fn until_end(&mut self) -> (Ending, Result<Exit>) {
         let limit = self.settings.timeout.filter(|_| !self.manner.is_errand).map(|span| span.0);
         // This holds even if the command ends in time and the guest then drags its last save out.
-        limit.inspect(|&limit| kill_after(self.run, limit + MACHINE_GRACE));
+        limit.inspect(|&limit| self.run.guest.kill_after(limit + MACHINE_GRACE));
         let started = Instant::now();
         loop {
             self.look_around();
@@ -181,7 +181,7 @@ impl<'a> Watch<'a> {
     /// Nothing here waits on the guest for long, or needs its help.
     fn end(&self, ending: Ending) -> (Ending, Result<Exit>) {
         let run = self.run.clone();
-        kill_after(&run, if run.guest.is_suspended() { Duration::ZERO } else { MACHINE_GRACE });
+        run.guest.kill_after(if run.guest.is_suspended() { Duration::ZERO } else { MACHINE_GRACE });
         if let Ending::Timeout | Ending::Budget = ending {
             let _ = run.network.change(|policy| *policy = Policy::default());
         }
@@ -201,12 +201,4 @@ impl<'a> Watch<'a> {
         }
         (ending, Ok(Exit::Signal(signal.to_le_bytes()[0])))
     }
-}
-
-pub fn kill_after(run: &Run, time: Duration) {
-    let guest = run.guest.clone();
-    thread::spawn(move || {
-        thread::sleep(time);
-        guest.kill();
-    });
 }

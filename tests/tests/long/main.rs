@@ -2,5 +2,6 @@
 
 mod agents;
 mod clients;
+mod environments;
 mod faults;
 mod files;

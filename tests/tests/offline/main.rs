@@ -2,6 +2,7 @@
 
 mod agent;
 mod command;
+mod environment;
 mod isolation;
 mod life;
 mod machine;
@@ -9,4 +10,6 @@ mod network;
 mod overnight;
 mod project;
 mod remotes;
+mod review;
 mod share;
+mod ssh;

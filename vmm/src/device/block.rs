@@ -251,4 +251,38 @@ mod tests {
             prop_assert_eq!(disk.file.as_file().metadata().unwrap().len(), DISK_BYTES as u64);
         }
     }
+
+    #[test]
+    fn fuzz_block() {
+        type Request = (u8, u64, Vec<u8>, u16, Vec<(u64, u32, u16, u16)>);
+        vmrun_fuzz::values("block", |(is_writable, requests): (bool, Vec<Request>)| {
+            let mut fixture = Fixture::new(if is_writable { Access::Scratch } else { Access::ReadOnly });
+            for (kind, sector, data, room, forged) in requests.into_iter().take(16) {
+                match forged.is_empty() {
+                    true => fixture
+                        .driver
+                        .offer(&[&[kind, 0, 0, 0, 0, 0, 0, 0], &sector.to_le_bytes(), &data], &[room.into(), 1]),
+                    false => fixture.driver.forge(&forged[..forged.len().min(8)]),
+                }
+                let _ = fixture.block.work(&mut fixture.rings);
+            }
+            let contents = std::fs::read(&fixture.file).unwrap();
+            assert!(contents.len() == DISK_BYTES && (is_writable || contents == vec![7; DISK_BYTES]));
+        });
+    }
+
+    #[test]
+    fn v4_a_header_of_another_format_is_only_data() {
+        let (file, header) = (
+            tempfile::NamedTempFile::new().unwrap(),
+            b"QFI\xfb\0\0\0\x03\0\0\0\0\0\0\0\x20\0\0\0\x0b\0\0\0\x10/etc/passwd",
+        );
+        std::fs::write(&file, [&header[..], &vec![0; DISK_BYTES - header.len()]].concat()).unwrap();
+        let block =
+            Block::open(&Disk { serial: "base".into(), path: file.path().into(), access: Access::Durable }).unwrap();
+        let (mut fixture, sector) = (Fixture { file, block, ..Fixture::new(Access::Durable) }, 512);
+        fixture.driver.offer(&[&[0; 16]], &[sector, 1]);
+        fixture.block.work(&mut fixture.rings).unwrap();
+        assert!(fixture.driver.take_used().unwrap().starts_with(header) && fixture.block.bytes == DISK_BYTES as u64);
+    }
 }

@@ -311,4 +311,35 @@ mod tests {
             prop_assert_eq!(transport.memory.read_obj::<u16>(GuestAddress(0x3002)).unwrap(), 1);
         }
     }
+
+    #[test]
+    fn fuzz_mmio_and_virtqueues() {
+        vmrun_fuzz::values("mmio_and_virtqueues", |steps: Vec<(u8, u16, u32)>| {
+            let mut transport = set_up(1, 0x3000);
+            for (kind, place, value) in steps {
+                // The descriptors, the available ring and the used ring lie 4 KiB apart or twice that.
+                let address = GuestAddress(u64::from(place & 0x303f));
+                match kind % 4 {
+                    0 => transport.write(u32::from(place % 0x44) * 4, &value.to_le_bytes()),
+                    1 => transport.read(u32::from(place), &mut [0; 8][..usize::from(kind / 32)]),
+                    2 => transport.memory.write_obj(value, address).unwrap(),
+                    _ => transport.kicks[0].ring(),
+                }
+            }
+            transport.reset();
+            assert!(!transport.slot.is_running());
+        });
+    }
+
+    #[test]
+    fn fuzz_saved_device() {
+        let seed = postcard::to_stdvec(&set_up(1, 0x3000).save()).unwrap();
+        vmrun_fuzz::bytes("saved_device", &[&seed], |bytes| {
+            let _ = postcard::from_bytes::<super::super::template::Saved>(bytes);
+            let mut transport = set_up(0, 0x3000);
+            let is_restored = postcard::from_bytes(bytes).is_ok_and(|saved| transport.restore(saved).is_ok());
+            assert!(is_restored || !transport.slot.is_running() || transport.driver.status & READY == READY);
+            transport.reset();
+        });
+    }
 }

@@ -19,7 +19,7 @@ use crate::share::Shares;
 use crate::{Doing, Error, Spec, VsockChannels};
 
 #[derive(Serialize, Deserialize)]
-struct Saved {
+pub(super) struct Saved {
     key: String,
     cpu_features: Vec<[u32; 6]>,
     memory_mib: u32,

@@ -8,15 +8,16 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use crate::report::row;
-use crate::rivals::{OUR_SIZE, Rivals, THEIR_SIZE, output, time};
+use crate::rivals::{Rivals, output, time};
 
 const COUNT: u8 = 8;
 const SETTLING: Duration = Duration::from_secs(45);
 const WATCHING: Duration = Duration::from_secs(15);
 
 pub fn measure(rivals: &Rivals) {
-    let ours = |name: &str| rivals.vmrun("small", &format!("shell -d {OUR_SIZE} --name {name}"));
-    let theirs = |name: &str| rivals.msb(&format!("create {THEIR_SIZE} --name {name} base"));
+    let (our_size, their_size) = (rivals.our_size(), rivals.their_size());
+    let ours = |name: &str| rivals.vmrun("small", &format!("shell -d {our_size} --name {name}"));
+    let theirs = |name: &str| rivals.msb(&format!("create {their_size} --name {name} base"));
     let (our_program, their_program) = (Program(rivals.folder.join("vmrun")), Program(rivals.folder.join("bin/msb")));
     output(&mut ours("idle-1"));
     output(&mut theirs("idle-1"));

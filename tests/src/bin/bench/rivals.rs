@@ -5,18 +5,16 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
-pub const OUR_SIZE: &str = "--cpus 2 --memory 2G";
-pub const THEIR_SIZE: &str = "-q --pull never -c 2 -m 2G";
-
 pub struct Rivals {
     pub folder: PathBuf,
     pub rounds: usize,
+    cpus: String,
 }
 
 impl Rivals {
-    pub fn set_up(folder: PathBuf, peer_image: &str, rounds: usize) -> Self {
+    pub fn set_up(folder: PathBuf, peer_image: &str, rounds: usize, cpus: &str) -> Self {
         ["home", "small"].iter().for_each(|name| fs::create_dir(folder.join(name)).unwrap());
-        let rivals = Self { folder, rounds };
+        let rivals = Self { folder, rounds, cpus: cpus.into() };
         output(rivals.msb("load -i").arg(peer_image));
         for arguments in ["init -q", "-c user.name=bench -c user.email=bench@example.test commit -qm first"] {
             fs::write(rivals.folder.join("small/notes.txt"), "first\n").unwrap();
@@ -26,6 +24,14 @@ impl Rivals {
         // The copy has new inodes, which git would otherwise find out about at every run.
         output(&mut rivals.command("large", "git", "status"));
         rivals
+    }
+
+    pub fn our_size(&self) -> String {
+        format!("--cpus {} --memory 2G", self.cpus)
+    }
+
+    pub fn their_size(&self) -> String {
+        format!("-q --pull never -c {} -m 2G", self.cpus)
     }
 
     pub fn vmrun(&self, project: &str, arguments: &str) -> Command {
@@ -40,7 +46,7 @@ impl Rivals {
     }
 
     /// `arguments` are split at spaces.
-    fn command(&self, project: &str, program: impl AsRef<std::ffi::OsStr>, arguments: &str) -> Command {
+    pub fn command(&self, project: &str, program: impl AsRef<std::ffi::OsStr>, arguments: &str) -> Command {
         let mut command = Command::new(program);
         command.args(arguments.split_whitespace()).current_dir(self.folder.join(project)).stdin(Stdio::null());
         command.env_clear().env("PATH", "/usr/bin:/bin").env("HOME", self.folder.join("home"));

@@ -3,17 +3,18 @@
 use std::fs;
 
 use crate::report::row;
-use crate::rivals::{OUR_SIZE, Rivals, THEIR_SIZE, output, time};
+use crate::rivals::{Rivals, output, time};
 
 pub fn measure(rivals: &Rivals) {
-    output(&mut rivals.msb(&format!("create {THEIR_SIZE} --name source base")));
+    let (our_size, their_size) = (rivals.our_size(), rivals.their_size());
+    output(&mut rivals.msb(&format!("create {their_size} --name source base")));
     output(&mut rivals.msb("snapshot create ready -q --full --sandbox source"));
     output(&mut rivals.msb("stop source"));
-    let run = |project| time([rivals.vmrun(project, &format!("run {OUR_SIZE} -- true"))]);
+    let run = |project| time([rivals.vmrun(project, &format!("run {our_size} -- true"))]);
     let mut edits = 0..;
     let [small, cold, large, restored] = rivals.alternate([
         &mut || run("small"),
-        &mut || time([rivals.msb(&format!("run {THEIR_SIZE} --no-stdin base -- true"))]),
+        &mut || time([rivals.msb(&format!("run {their_size} --no-stdin base -- true"))]),
         &mut || {
             fs::write(rivals.folder.join("large/stdio.h"), format!("{:?}", edits.next())).unwrap();
             run("large")

@@ -8,18 +8,20 @@ use std::time::{Duration, Instant};
 use vmrun_tests::mock::{Mock, authority_pem};
 
 use crate::report::row;
-use crate::rivals::{OUR_SIZE, Rivals, THEIR_SIZE, output};
+use crate::rivals::{Rivals, output};
 
 const SCRIPT: &str = include_str!("work.sh");
 /// What microsandbox's guests call the host's loopback.
 const PEERS_HOST: &str = "host.microsandbox.internal";
 
 fn ours(rivals: &Rivals, project: &str, options: &str) -> Command {
-    rivals.vmrun(project, &format!("run {OUR_SIZE} {options}"))
+    rivals.vmrun(project, &format!("run {} {options}", rivals.our_size()))
 }
 
+/// It takes no `..` in the source of a mount.
 fn theirs(rivals: &Rivals, options: &str) -> Command {
-    rivals.msb(&format!("run {THEIR_SIZE} --no-stdin base {options}"))
+    let options = options.replace("..", rivals.folder.to_str().unwrap());
+    rivals.msb(&format!("run {} --no-stdin base {options}", rivals.their_size()))
 }
 
 fn with_script(mut command: Command, job: &str, rounds: usize, argument: &str) -> Command {

@@ -5,7 +5,6 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use proptest::prelude::*;
 use zerocopy::FromBytes;
 
 use super::abi::{Entry, Listed, Opened, ROOT, SetAttributes, Transfer, set};
@@ -296,21 +295,32 @@ fn r10_only_the_hosts_changes_to_visible_names_are_reported() {
     assert_eq!(guest.reported(), "0/renamed\x001/file\0");
 }
 
-proptest! {
-    #[test]
-    fn f7_no_run_of_requests_reads_a_canary_or_changes_what_it_may_not(
-        requests in prop::collection::vec((1..46u32, 0..9u64, prop::collection::vec(prop::sample::select(vec![0, 0, 0, 1, 2, 3, 4, 5, 8, 0o100_644, u32::MAX]), 0..24),
-            prop::collection::vec(prop::sample::select(vec!["file", "app", ".env", ".vscode", "tasks", "ignored", "..", "sub"]), 0..3)), 0..60),
-    ) {
+#[test]
+fn f7_fuzz_fuse() {
+    const NAMES: [&str; 12] =
+        ["file", "app", ".env", ".vscode", "tasks", "ignored", "..", "sub", "new", "../outside", "x", ""];
+    const WORDS: [u32; 12] = [0, 0, 1, 2, 3, 4, 5, 8, 0o1002, 0o100_644, 0o20_644, u32::MAX];
+    vmrun_fuzz::values("fuse", |requests: Vec<(u8, u8, [u8; 2], Vec<u8>)>| {
         let mut guest = Fixture::new();
-        let fingerprints = |guest: &Fixture| ["outside", "ro", "rw/.vscode", "rw/.env"].map(|name| fingerprint(&guest.path(name)));
+        let fingerprints =
+            |guest: &Fixture| ["outside", "ro", "rw/.vscode", "rw/.env"].map(|name| fingerprint(&guest.path(name)));
         let before = fingerprints(&guest);
-        for (op, node, words, names) in requests.into_iter().filter(|(op, ..)| *op != op::FALLOCATE) {
-            let length = match op { op::LOOKUP | op::UNLINK | op::RMDIR | op::SYMLINK => 0, op::MKDIR | op::RENAME | op::LINK => 2, op::CREATE | op::MKNOD | op::RENAME2 => 4, _ => 24 };
-            let reply = guest.ask(op, node, words[..length.min(words.len())].as_bytes(), &names).unwrap_or_default();
-            prop_assert!(!reply.windows(6).any(|window| window == b"canary"));
+        for (op, node, names, words) in requests.into_iter().map(|(op, a, b, c)| (u32::from(op % 48), a, b, c)) {
+            let words = words.iter().map(|&word| WORDS.get(usize::from(word / 16)).copied().unwrap_or(word.into()));
+            let length = match op {
+                op::LOOKUP | op::UNLINK | op::RMDIR | op::SYMLINK => 0,
+                op::MKDIR | op::RENAME | op::LINK => 2,
+                op::CREATE | op::MKNOD | op::RENAME2 => 4,
+                // It would fill the disk that the test runs on.
+                op::FALLOCATE => continue,
+                _ => 24,
+            };
+            let words: Vec<_> = words.chain([0; 24]).take(length).collect();
+            let names = names.map(|name| NAMES[usize::from(name) % NAMES.len()]);
+            let reply = guest.ask(op, (node % 16).into(), words.as_bytes(), &names).unwrap_or_default();
+            assert!(!reply.windows(6).any(|window| window == b"canary"));
         }
         fs::set_permissions(guest.path("rw"), fs::Permissions::from_mode(0o755)).unwrap();
-        prop_assert_eq!(fingerprints(&guest), before);
-    }
+        assert_eq!(fingerprints(&guest), before);
+    });
 }

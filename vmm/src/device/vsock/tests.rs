@@ -206,3 +206,32 @@ proptest! {
         prop_assert!(guest.device.connections.is_empty());
     }
 }
+
+#[test]
+fn fuzz_vsock() {
+    vmrun_fuzz::values("vsock", |steps: Vec<(u8, u8, u8, u32, u32, u16)>| {
+        let (mut guest, mut hosts) = (Fixture::new(), Vec::new());
+        for (kind, port, flags, buffer_bytes, forwarded, length) in steps.into_iter().take(60) {
+            (guest.buffer_bytes, guest.forwarded) = (buffer_bytes, forwarded);
+            let (data, host) = (vec![0; length.into()], [PORT, PORT, FIRST_HOST_PORT, 0][usize::from(port >> 6)]);
+            match kind % 12 {
+                8 => hosts.extend(handoff::connect(&guest.dialer, u32::from(port % 2))),
+                9 => hosts.iter().for_each(|host| {
+                    _ = rustix::net::send(
+                        host,
+                        &data,
+                        rustix::net::SendFlags::DONTWAIT | rustix::net::SendFlags::NOSIGNAL,
+                    )
+                }),
+                10 => drop(hosts.pop()),
+                11 => drop(guest.receive()),
+                op => guest.send(Ports { host, guest: u32::from(port % 2) }, op.into(), flags.into(), &data),
+            }
+            rustix::io::ioctl_fionbio(&guest.listener, true).unwrap();
+            hosts.extend(handoff::accept(&guest.listener).map(|(host, _)| host));
+            assert!(
+                guest.device.connections.values().all(|connection| connection.backlog_bytes() <= BUFFER_BYTES as usize)
+            );
+        }
+    });
+}

@@ -1,99 +1,30 @@
 //! Everything that comes before a sandbox runs: checks, images, and its folder. It happens in the process that the
 //! user started, so that it shows progress and Ctrl+C ends it.
 
+mod create;
+mod review;
+mod wish;
+
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use vmrun_gateway::policy::Preset;
-use vmrun_protocol::process::{Command, Streams, View, WindowSize};
-use vmrun_protocol::{File, User, disk};
+use vmrun_protocol::User;
+use vmrun_protocol::process::{Command, View};
 use vmrun_rootfs::Progress;
-use vmrun_workspace::{Project, Seed, Selection, Snapshot, Workspace};
+use vmrun_workspace::Project;
 
-use crate::agent::{Access, Agent, Setting, SignIn};
-use crate::image::{Images, copy_sparse};
-use crate::settings::{Layers, Settings};
-use crate::shares::Shared;
+pub use self::wish::{Results, Review, Task, Which, Wish};
+use crate::agent::{Access, Agent, SignIn};
+use crate::image::Images;
+use crate::settings::{Layers, Settings, substitute};
 use crate::state::{Name, Record, Sandbox};
 use crate::supervisor::{Launch, Manner};
-use crate::{Advice, Engine, Folders, Handle, access, advise, guest_files, loans, timing};
+use crate::{Advice, Engine, Folders, Handle, access, advise, guest_files, loans, quoted, timing};
 
-const MAX_NAMED_PATHS: usize = 8;
-/// The screen of a command that starts with no terminal, until one attaches.
-const FIRST_SIZE: WindowSize = WindowSize { rows: 40, columns: 120 };
-
-pub enum Task {
-    Agent {
-        name: String,
-        prompt: Option<OsString>,
-        arguments: Vec<OsString>,
-    },
-    Shell,
-    Run(Vec<OsString>),
-    /// Starts a stopped sandbox for one command that is not its job, and so leaves its report alone.
-    Errand(Vec<OsString>),
-    /// Starts a stopped sandbox just to merge the user's newer work into it.
-    Sync,
-}
-
-#[derive(Default)]
-pub enum Which {
-    #[default]
-    New,
-    /// It is made if there is none.
-    Named(Name),
-    /// This project's latest that can do the task.
-    Latest,
-}
-
-/// A start, as the user asked for it.
-pub struct Wish {
-    pub task: Task,
-    pub which: Which,
-    pub branch: Option<String>,
-    pub flags: Settings,
-    pub detached: bool,
-    pub streams: Streams,
-    /// Whether to say where the time went.
-    pub timed: bool,
-}
-
-impl Wish {
-    pub fn resume(name: &Name, task: Task, streams: Streams) -> Self {
-        Self {
-            task,
-            which: Which::Named(name.clone()),
-            branch: None,
-            flags: Settings::default(),
-            detached: false,
-            timed: false,
-            streams,
-        }
-    }
-
-    fn is_headless(&self) -> bool {
-        matches!(self.task, Task::Agent { prompt: Some(_), .. })
-    }
-
-    fn is_errand(&self) -> bool {
-        matches!(self.task, Task::Errand(_) | Task::Sync)
-    }
-
-    /// A detached command that someone may attach to gets a terminal all the same.
-    fn command_streams(&self) -> Streams {
-        let Streams { size, .. } = self.streams;
-        let is_screen = matches!(self.task, Task::Agent { prompt: None, .. } | Task::Shell);
-        let (stdin_is_terminal, stdout_is_terminal, stderr_is_terminal, outputs_joined) = (true, true, true, true);
-        let size = if size.columns == 0 { FIRST_SIZE } else { size };
-        match (self.detached, is_screen) {
-            (true, true) => Streams { stdin_is_terminal, stdout_is_terminal, stderr_is_terminal, outputs_joined, size },
-            (true, false) => Streams::default(),
-            (false, _) => self.streams,
-        }
-    }
-}
+/// Where a pull request of a repository that is not on this machine has its empty stand-in for a checkout.
+const NO_CHECKOUT: &str = "no-checkout";
 
 /// The one failure to prepare that a person at a terminal can mend on the spot.
 #[derive(Debug, thiserror::Error)]
@@ -114,6 +45,11 @@ impl Prepared {
         self.launch.command.arguments[0].clone()
     }
 
+    /// For when only its images were wanted.
+    pub fn discard(self) -> Result<()> {
+        self.sandbox.remove()
+    }
+
     pub fn outlives_caller(&self) -> bool {
         self.launch.manner.outlives_caller
     }
@@ -127,6 +63,7 @@ pub fn prepare(wish: &Wish, progress: &dyn Progress) -> Result<Prepared> {
         Task::Shell => (None, "shell"),
         _ => (None, "run"),
     };
+    let kind = if wish.review.is_some() { "pr" } else { kind };
     Sandbox::sweep(&folders);
     let sandbox = match &wish.which {
         Which::New => Sandbox::claim_new(&folders, kind),
@@ -135,7 +72,11 @@ pub fn prepare(wish: &Wish, progress: &dyn Progress) -> Result<Prepared> {
     }?;
     let existing = sandbox.record()?;
     let is_new = existing.is_none();
-    let start = Start { folders, sandbox: &sandbox, wish, agent, progress };
+    if wish.review.is_some() && !is_new {
+        return Err(advise(format!("a sandbox is named {} already", sandbox.name), "a pull request needs a new one"));
+    }
+    let is_review = wish.review.is_some() || existing.as_ref().is_some_and(|record| record.workspace.review.is_some());
+    let start = Start { folders, sandbox: &sandbox, wish, agent, progress, is_review };
     match start.launch(existing) {
         Ok(launch) => Ok(Prepared { sandbox, launch }),
         Err(error) => {
@@ -149,7 +90,9 @@ pub fn prepare(wish: &Wish, progress: &dyn Progress) -> Result<Prepared> {
 
 fn latest(folders: &Folders, agent: Option<&Agent>) -> Result<Name> {
     let all = Handle::of_project(folders)?.into_iter().filter_map(|handle| Some((handle.record().ok()?, handle.name)));
-    let fitting = all.filter(|(record, _)| agent.is_none_or(|agent| record.agent.as_ref() == Some(&agent.name)));
+    let fitting = all.filter(|(record, _)| {
+        record.workspace.review.is_none() && agent.is_none_or(|agent| record.agent.as_ref() == Some(&agent.name))
+    });
     let (_, name) = fitting.max_by_key(|(record, _)| record.last_started).ok_or_else(|| {
         let kind = agent.map(|agent| format!(" with {}", agent.title)).unwrap_or_default();
         advise(format!("this project has no sandbox{kind} to continue"), "leave out -c to start a new one")
@@ -163,6 +106,8 @@ struct Start<'a> {
     wish: &'a Wish,
     agent: Option<Agent>,
     progress: &'a dyn Progress,
+    /// The project is a stranger's.
+    is_review: bool,
 }
 
 impl Start<'_> {
@@ -172,11 +117,19 @@ impl Start<'_> {
         let roots = std::thread::spawn(crate::network::host_roots);
         // All that can be wrong with the request is found before any download.
         let here = std::env::current_dir().context("cannot tell which folder this is")?;
-        let project =
-            existing.as_ref().map_or_else(|| Project::find(&here), |record| Ok(record.workspace.project.clone()))?;
+        if existing.is_none() {
+            self.sandbox.clear()?;
+        }
+        let project = match (&existing, &self.wish.review) {
+            (Some(record), _) => record.workspace.project.clone(),
+            (_, Some(review)) => review.source.project(&here, &self.sandbox.path(NO_CHECKOUT))?,
+            _ => Project::find(&here)?,
+        };
+        let results = self.wish.review.as_ref().map(|review| review.results.clone()).unwrap_or_default();
+        results.iter().try_for_each(crate::copy::check_destination)?;
         let (flags, settings) = self.settings(existing.as_ref(), &project)?;
         let lent = self.access(&settings)?;
-        let mut gateway = access::gateway(&self.folders, &settings, lent.models)?;
+        let mut gateway = access::gateway(&self.folders, &settings, lent.models, self.is_review)?;
         gateway.policy.allow.extend(lent.allow);
         gateway.policy.deny.extend(self.agent.iter().flat_map(|agent| agent.unwanted.clone()));
         gateway.connect_to.extend(lent.connect_to);
@@ -184,10 +137,15 @@ impl Start<'_> {
         let shares = if existing.is_none() { self.shares(&settings, &project)? } else { Vec::new() };
         let engine = Engine::choose(settings.engine)?;
         if engine == Engine::Emulated && settings.engine.is_none() {
+            if self.wish.review.is_some() {
+                let hint = "`--engine emulated` runs it under QEMU's emulator, which is not meant to hold hostile code as KVM is";
+                return Err(advise("this CPU has no hardware virtualisation", hint));
+            }
             self.progress.note("this CPU has no hardware virtualisation, so the sandbox is emulated, which is slower");
         }
 
-        let images = Images::open(&self.folders, &settings, engine, self.progress)?;
+        let mut images = Images::open(&self.folders, &settings, engine, self.progress)?;
+        images.rebuild = self.wish.rebuild;
         let (mut record, seed, mut files) = match existing {
             Some(record) => (Record { flags, ..record }, None, Vec::new()),
             None => self
@@ -199,23 +157,20 @@ impl Start<'_> {
         record.workspace.set_signing(settings.sign == Some(true));
         let workspace = self.sandbox.workspace(&record)?;
         record.shares.iter_mut().try_for_each(|share| share.prepare(&workspace))?;
-        gateway.policy.registries.extend(record.apt.clone());
-        if settings.preset() == Preset::Balanced {
-            gateway.policy.registries.extend(images.learned_registries()?);
-        }
+        images.allow_registries(&mut gateway.policy, &record.apt)?;
         let remotes = access::remotes(&workspace, &settings)?;
         let described = access::describe(&gateway.policy, &lent.lent, &remotes, settings.allow_push == Some(true));
         described.iter().chain(&lent.notes).for_each(|line| self.progress.note(line));
 
-        let mut environment: BTreeMap<_, _> =
-            guest_files::network_variables().chain(guest_files::terminal_variables()).collect();
+        let mut environment = record.variables.clone();
+        environment.extend(guest_files::network_variables().chain(guest_files::terminal_variables()));
         environment.extend(self.agent.iter().flat_map(|agent| agent.environment.clone()));
-        environment.extend(settings.env.clone());
+        environment
+            .extend(settings.env.iter().map(|(name, value)| (name.clone(), with_images_variables(value, &record))));
         environment.extend(settings.secret.iter().map(|secret| (secret.variable.clone(), loans::PLACEHOLDER.into())));
         environment.extend(lent.environment);
         files.extend(lent.files);
-        let folder = if here.starts_with(project.root()) { &here } else { project.root() };
-        let command = self.command(folder, environment, resume);
+        let command = self.command(&record.workspace.in_guest(&here), environment, resume);
         gateway.policy.asking = !self.wish.detached && command.streams.interactive() && settings.ask != Some(false);
         gateway.trust_roots = roots.join().expect("the thread does not panic");
         timing::mark("fill the sandbox's folder, and read the host's certificates");
@@ -225,6 +180,8 @@ impl Start<'_> {
             hardware: images.hardware.clone(),
             mirrors: images.mirrors.clone(),
             manner: Manner { subscription: lent.subscription, ..self.manner(&record) },
+            before: self.before(&settings, resume),
+            results,
             after_limit: self.after_limit(),
             last_message: self.agent.as_ref().and_then(|agent| agent.last_message.clone()),
             settings: settings.clone(),
@@ -235,6 +192,17 @@ impl Start<'_> {
             seed,
             files,
         })
+    }
+
+    /// The script that runs before the command, with its output on standard error.
+    fn before(&self, settings: &Settings, resume: bool) -> Option<String> {
+        let first = settings.on_create.iter().filter(|_| !resume);
+        let hooks = first.chain(settings.on_start.iter().filter(|_| !self.wish.is_errand()));
+        let chain: Vec<_> = hooks.map(|hook| format!("sh -c {}", quoted(hook))).collect();
+        let hooks = (!chain.is_empty())
+            .then(|| format!("{} || echo \"vmrun: a life-cycle command failed with status $?\"", chain.join(" && ")));
+        let setup = settings.setup.as_ref().filter(|_| self.is_review && !resume).and_then(review::setup_script);
+        setup.into_iter().chain(hooks).reduce(|setup, hooks| format!("{setup}\n{hooks}"))
     }
 
     fn after_limit(&self) -> Option<Vec<OsString>> {
@@ -270,8 +238,9 @@ impl Start<'_> {
         let mut flags =
             existing.map_or_else(|| Ok(flags.clone()), |record| self.resumed_flags(record, flags.clone()))?;
         let layers = Layers::load(&self.folders, project.root(), flags.clone())?;
-        layers.warning().iter().for_each(|line| self.progress.note(line));
-        let mut settings = layers.effective();
+        layers.warnings().iter().filter(|_| !self.wish.is_errand()).for_each(|line| self.progress.note(line));
+        let mut settings =
+            if self.is_review { review::restrict(layers.effective(), &flags)? } else { layers.effective() };
         // People add `-e` for a key out of habit. It must neither go in nor be stored with the flags.
         let lent = settings.secret.iter().map(|secret| &*secret.variable);
         // A shell in an agent's sandbox is within that agent's reach.
@@ -292,10 +261,12 @@ impl Start<'_> {
         let Wish { task, which, detached, streams, .. } = self.wish;
         let has_terminal = streams.stdin_is_terminal || streams.stdout_is_terminal;
         Manner {
-            keep: *detached || self.agent.is_some() || !matches!(which, Which::New),
+            keep: *detached || self.agent.is_some() && !self.is_review || !matches!(which, Which::New),
             detached: *detached,
             // A script that is killed expects its command to go with it.
-            outlives_caller: *detached || self.agent.is_some() || has_terminal && !self.wish.is_errand(),
+            outlives_caller: *detached
+                || self.agent.is_some() && !self.is_review
+                || has_terminal && !self.wish.is_errand(),
             headless: self.wish.is_headless(),
             is_main: self.agent.is_some() || record.agent.is_none() && !self.wish.is_errand(),
             is_errand: self.wish.is_errand(),
@@ -322,102 +293,6 @@ impl Start<'_> {
         Ok(flags.over(record.flags.clone()))
     }
 
-    fn shares(&self, settings: &Settings, project: &Project) -> Result<Vec<Shared>> {
-        let shadow = |index: usize| self.sandbox.path(&format!("shadow-{index}"));
-        let own = (settings.share == Some(true)).then(|| Shared::project(project.root(), &self.folders, shadow(0)));
-        own.into_iter()
-            .chain((1..).zip(&settings.mount).map(|(index, mount)| Shared::mount(mount, &self.folders, shadow(index))))
-            .collect()
-    }
-
-    /// Records the project, and tells the user what stays outside. Also gives the secrets that it named.
-    fn workspace(&self, project: Project, settings: &Settings) -> Result<(Workspace, Snapshot, Vec<String>)> {
-        let include = settings
-            .include
-            .iter()
-            .map(|path| crate::exchange::from_root(path, project.root()))
-            .collect::<Result<Vec<_>>>()?;
-        if let Some(path) = include.iter().find(|path| project.root().join(path).symlink_metadata().is_err()) {
-            return Err(advise(
-                format!("cannot include {}, which does not exist", path.display()),
-                "correct --include",
-            ));
-        }
-        let selection = Selection { include, hide: settings.hide.clone() };
-        let (mut workspace, mut snapshot) = Workspace::create(project, selection, &self.sandbox.path("repository"))?;
-        self.wish.branch.iter().try_for_each(|branch| workspace.check_new_branch(branch))?;
-        if settings.share == Some(true) {
-            workspace.share(&mut snapshot);
-        }
-        let secrets = self.tell(&snapshot.secrets, "left out because their names suggest secrets (--include adds one)");
-        self.tell(&snapshot.empty_submodules, "these submodules are not checked out, and are empty inside too");
-        self.tell(&snapshot.pointers, "Git LFS manages these, so inside they are only pointers");
-        Ok((workspace, snapshot, secrets))
-    }
-
-    /// Fills the sandbox's folder. The record is written later, once the project is inside.
-    fn create(
-        &self,
-        images: &Images<'_>,
-        project: Project,
-        settings: &Settings,
-        flags: Settings,
-    ) -> Result<(Record, Seed, Vec<File>)> {
-        let sandbox = self.sandbox;
-        sandbox.clear()?;
-        timing::mark("find the project and read the settings");
-        let (workspace, snapshot, secrets) = self.workspace(project, settings)?;
-        timing::mark("record the project");
-        let base = images.base()?;
-        base.warning().iter().for_each(|line| self.progress.note(line));
-        let agent_layer = self.agent.as_ref().map(|agent| images.agent(&base, agent)).transpose()?;
-        let project_layer =
-            workspace.layer(&snapshot)?.map(|wanted| images.project(&base, &workspace, &wanted)).transpose()?;
-        let seed = workspace.seed(&snapshot, project_layer.as_ref().map(|layer| &layer.contents))?;
-
-        let agent = self.agent.as_ref().map(|agent| agent.name.clone());
-        let mut record = Record::new(&sandbox.name, agent, flags, workspace.state);
-        let layers = [
-            (disk::PROJECT, project_layer.map(|layer| layer.digest)),
-            (disk::AGENT, agent_layer),
-            (disk::BASE, Some(base.layer.clone())),
-        ];
-        for (name, digest) in layers.into_iter().filter_map(|(name, digest)| Some((name, digest?))) {
-            sandbox.pin(name, &images.store.blob(&digest))?;
-            record.layers.push(name.into());
-        }
-        sandbox.pin("kernel", &images.store.blob(&base.kernel.image))?;
-        sandbox.pin("modules", &images.store.blob(&base.kernel.modules))?;
-        copy_sparse(&images.blank_disk(&base)?, &sandbox.path("disk"))?;
-        record.apt = base.apt;
-        record.branch = self.wish.branch.clone().unwrap_or(record.branch);
-        record.is_named = matches!(self.wish.which, Which::Named(_));
-        let Some(agent) = &self.agent else { return Ok((record, seed, Vec::new())) };
-        let briefing = &guest_files::briefing(record.workspace.shared, &secrets);
-        let setting = Setting {
-            project: record.workspace.project.root(),
-            briefing,
-            personal: true,
-            hides_files: !settings.hide.is_empty(),
-        };
-        let home = agent.home(&setting, &self.folders, &|name| std::env::var(name).ok())?;
-        home.note.iter().for_each(|note| self.progress.note(note));
-        Ok((record, seed, home.files))
-    }
-
-    /// Gives the paths that it named.
-    fn tell(&self, paths: &[OsString], heading: &str) -> Vec<String> {
-        let mut named: Vec<String> =
-            paths.iter().take(MAX_NAMED_PATHS).map(|path| path.to_string_lossy().into()).collect();
-        if paths.len() > MAX_NAMED_PATHS {
-            named.push(format!("and {} more", paths.len() - MAX_NAMED_PATHS));
-        }
-        if !named.is_empty() {
-            self.progress.note(&format!("{heading}: {}", named.join(", ")));
-        }
-        named
-    }
-
     fn command(&self, folder: &Path, environment: BTreeMap<String, String>, resume: bool) -> Command {
         let arguments = match (&self.wish.task, &self.agent) {
             (Task::Agent { prompt, arguments, .. }, Some(agent)) => {
@@ -437,4 +312,12 @@ impl Start<'_> {
             streams: self.wish.command_streams(),
         }
     }
+}
+
+/// A `devcontainer.json` may build on its image's variables.
+fn with_images_variables(value: &str, record: &Record) -> String {
+    substitute(value, |kind, name, default| {
+        let usual = if name == "PATH" { vmrun_protocol::PATH } else { default };
+        (kind == "containerEnv").then(|| record.variables.get(name).map_or(usual, String::as_str).into())
+    })
 }

@@ -1,19 +1,17 @@
 //! Checks whether this machine can run sandboxes, and says how to mend what it lacks.
 
-use std::fs::File;
-use std::io;
-use std::os::unix::net::{UnixDatagram, UnixStream};
+mod confinement;
+mod verify;
+
 use std::path::Path;
-use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde::Serialize;
-use vmrun_protocol::frame;
 
+pub(crate) use self::confinement::probe;
+pub use self::verify::verify;
 use crate::agent::{Agent, SignIn};
-use crate::confine::{self, Profile};
 use crate::image::Base;
-use crate::role::{Owned, Role};
 use crate::settings::Settings;
 use crate::{Advice, Engine, Folders, advise};
 
@@ -69,7 +67,8 @@ pub fn run() -> Result<Vec<Check>> {
     let mut checks = vec![
         Check::new("settings", Verdict::Failed, read.map(|_| folders.config_file().display().to_string())),
         engine,
-        Check::new("confinement", Verdict::Failed, confinement()),
+        Check::new("confinement", Verdict::Failed, confinement::check()),
+        Check::new("landlock", Verdict::Failed, Ok(confinement::landlock_scope())),
         Check::new("git", Verdict::Failed, vmrun_workspace::git_version().map_err(Into::into)),
         Check::new("image", Verdict::Failed, image),
         Check::new("disk space", if is_built { Verdict::Warning } else { Verdict::Failed }, space(&folders.cache)),
@@ -99,39 +98,4 @@ fn space(folder: &Path) -> Result<String> {
     } else {
         Ok(detail)
     }
-}
-
-fn confinement() -> Result<String> {
-    let nothing =
-        Profile::Emulator { program_folder: "/proc/self/fdinfo".into(), readable: Vec::new(), writable: Vec::new() };
-    for profile in [Profile::Vmm { shared: Vec::new() }, Profile::Gateway, nothing] {
-        let (child, channel) = Role::Probe.start(&[], None)?;
-        let _process = Owned(child);
-        frame::write(&channel, &profile)?;
-        frame::read::<Result<(), Advice>>(&channel)??;
-    }
-    Ok("Landlock and seccomp hold for the VMM, the emulator and the gateway".into())
-}
-
-/// Runs in a process of its own. Each action must work before the profile is applied, and fail after.
-pub(crate) fn probe(channel: &UnixStream) -> Result<()> {
-    let parent = rustix::process::getppid();
-    let actions: [(&str, &dyn Fn() -> io::Result<()>); 4] = [
-        ("open a file", &|| File::open("/dev/null").map(drop)),
-        ("make a Unix socket", &|| UnixDatagram::unbound().map(drop)),
-        ("signal another process", &|| Ok(rustix::process::test_kill_process(parent.ok_or(io::ErrorKind::NotFound)?)?)),
-        ("start a program", &|| Command::new("/proc/self/exe").arg("--version").status().map(drop)),
-    ];
-    let check = || -> Result<()> {
-        let profile = frame::read(channel)?;
-        for (name, action) in actions {
-            ensure!(action().is_ok(), "cannot {name} even without confinement");
-        }
-        confine::apply(&profile)?;
-        for (name, action) in actions {
-            ensure!(action().is_err(), "a confined process can still {name}");
-        }
-        Ok(())
-    };
-    Ok(frame::write(channel, &check().map_err(|error| Advice::of(&error)))?)
 }

@@ -1,0 +1,45 @@
+name: vmrun pr
+description: Run a pull request in a microVM, with none of the runner's files or credentials.
+
+inputs:
+  command:
+    description: The shell command line to run on the pull request's files.
+    required: true
+  pull-request:
+    description: Its number, URL or ref.
+    default: ${{ github.event.pull_request.number }}
+  options:
+    description: More options for `vmrun pr`, separated by spaces.
+    default: ''
+
+runs:
+  using: composite
+  steps:
+    - name: Name this month's cache
+      id: cache
+      shell: bash
+      run: echo "month=$(date +%Y-%m)" >>"$GITHUB_OUTPUT"
+    - name: Restore vmrun and its images
+      uses: actions/cache@v4
+      with:
+        # A template is of no use after the host has booted again.
+        path: |
+          ${{ runner.temp }}/vmrun/bin
+          ${{ runner.temp }}/vmrun/vmrun/blobs
+          ${{ runner.temp }}/vmrun/vmrun/records
+        key: vmrun-${{ steps.cache.outputs.month }}-${{ hashFiles('vmrun.toml') }}
+    - name: Install vmrun
+      shell: bash
+      run: |
+        [[ -x $RUNNER_TEMP/vmrun/bin/vmrun ]] || cargo install --locked --path "$GITHUB_ACTION_PATH/../cli" --root "$RUNNER_TEMP/vmrun"
+        [[ -w /dev/kvm ]] || sudo chown "$USER" /dev/kvm
+    - name: Run the pull request
+      shell: bash
+      env:
+        PULL_REQUEST: ${{ inputs.pull-request }}
+        COMMAND_LINE: ${{ inputs.command }}
+        OPTIONS: ${{ inputs.options }}
+        VMRUN_CACHE: ${{ runner.temp }}/vmrun
+      run: |
+        read -ra options <<<"$OPTIONS"
+        PATH=$VMRUN_CACHE/bin:$PATH "$GITHUB_ACTION_PATH/run-pr.sh" "$PULL_REQUEST" "$COMMAND_LINE" "${options[@]}"
