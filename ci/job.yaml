@@ -14,6 +14,8 @@ spec:
         runAsNonRoot: true
         runAsUser: 1000
         fsGroup: 1000
+        # The number of the group `kvm` on your nodes.
+        supplementalGroups: [993]
         seccompProfile:
           type: RuntimeDefault
       containers:

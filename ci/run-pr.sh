@@ -3,11 +3,13 @@
 #
 #   ci/run-pr.sh PULL_REQUEST COMMAND_LINE [OPTION...]
 #
-# VMRUN_CACHE names a folder that may be saved, restored and shared by jobs. Nothing that the pull request touches
-# goes there. The rest is in a folder of this job's own, which is removed.
+# VMRUN_CACHE names a folder that jobs may share. Its `vmrun` may be saved and restored, and nothing that a pull request
+# touches goes there. That is under its `jobs`, and is removed at the end.
 set -euo pipefail
 pull_request=${1:?name a pull request} command_line=${2:?give a command line}
-state=$(mktemp -d)
+# On the cache's file system, a job links to the layers and need not copy them.
+[[ -z ${VMRUN_CACHE:-} ]] || mkdir -p "$VMRUN_CACHE/jobs"
+state=$(mktemp -d ${VMRUN_CACHE:+-p "$VMRUN_CACHE/jobs"})
 word=$(od -An -N16 -tx1 /dev/urandom | tr -d ' ')
 trap 'rm -rf "$state"' EXIT
 

@@ -88,7 +88,7 @@ fn meaning(setting: &Shown) -> &'static str {
         "sign" => "signs the sandbox's commits with your key",
         "env" => "sets that variable for the agent",
         "image" | "build" | "kernel" => "chooses what the sandbox boots; an image is pulled with your Docker logins",
-        "on-create" | "on-start" => "runs inside, before your command",
+        "on-create" | "on-start" | "background" => "runs that inside",
         "user" | "workspace-folder" | "docker" => "changes how it is laid out inside",
         _ => "goes beyond your own setting",
     }

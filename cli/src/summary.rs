@@ -60,7 +60,11 @@ pub fn show(summary: &Summary, program: &OsStr) -> u8 {
 fn show_conduct(Summary { account, results, .. }: &Summary) {
     let reached: Vec<_> = account.places.iter().filter(|place| place.reached > 0).collect();
     let sent = reached.iter().fold(0, |sum: u64, place| sum.saturating_add(place.sent));
-    say::note(&format!("it reached {} and sent {}", say::count(reached.len(), "host"), output::bytes(sent)));
+    say::note(&format!(
+        "it reached {} and sent {} besides URLs and headers",
+        say::count(reached.len(), "host"),
+        output::bytes(sent)
+    ));
     reached
         .iter()
         .take(MAX_LISTED)

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use hyper::service::service_fn;
@@ -105,14 +106,22 @@ impl Gateway {
 
     async fn serve_http(self: &Arc<Self>, stream: impl Stream, target: Target, tls: bool) -> Result<(), BoxError> {
         let target = Arc::new(target);
+        let has_asked = AtomicBool::new(false);
         let service = service_fn(|request| {
+            has_asked.store(true, Ordering::Relaxed);
             let (gateway, target) = (self.clone(), target.clone());
             async move { Ok::<_, Infallible>(gateway.answer(&target, tls, request).await) }
         });
         let mut server = auto::Builder::new(TokioExecutor::new());
         server.http1().max_buf_size(MAX_HEADER_BYTES as usize).preserve_header_case(true).auto_date_header(false);
         server.http2().max_header_list_size(MAX_HEADER_BYTES).max_concurrent_streams(MAX_REQUESTS_AT_ONCE);
-        server.serve_connection_with_upgrades(TokioIo::new(stream), service).await
+        match server.serve_connection_with_upgrades(TokioIo::new(stream), service).await {
+            // Other protocols begin with a capital letter too.
+            Err(_) if !tls && !has_asked.load(Ordering::Relaxed) => {
+                self.refuse(&target, self.policy.now().refuse_raw(&target))
+            }
+            served => served,
+        }
     }
 }
 

@@ -58,8 +58,6 @@ pub struct Config {
     pub prices: model::Prices,
     /// The tools that may run at the model's provider, besides web search.
     pub provider_tools: Vec<String>,
-    /// The certificates, in DER, that real servers are checked against.
-    pub trust_roots: Vec<Vec<u8>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -94,7 +92,7 @@ impl Gateway {
         let policy = Arc::new(live::Live::new(std::mem::take(&mut config.policy)));
         Ok(Arc::new(Self {
             desk: model::Desk::new(config.budget, config.prices.clone(), tools, notify),
-            upstream: upstream::Upstream::new(policy.clone(), config, network)?,
+            upstream: upstream::Upstream::new(policy.clone(), config, network),
             policy,
             authority: authority::Authority::new()?,
             pull_tokens: download::PullTokens::default(),

@@ -169,7 +169,7 @@ impl Policy {
         let mirrors = self.registries().filter(|registry| registry.named_by_user).map(|registry| &registry.rule);
         let models = self.models.iter().filter(|model| model.endpoint_named_by_user).flat_map(|model| &model.routes);
         let loans = self.loans.iter().flat_map(|loan| &loan.routes);
-        let allow = self.allow.iter().filter(|rule| rule.methods.is_empty() || rule.port.is_some());
+        let allow = self.allow.iter().filter(|rule| rule.may_be_private());
         let mut named =
             allow.chain(self.tunnel.iter().map(|tunnel| &tunnel.0)).chain(mirrors).chain(loans).chain(models);
         named.any(|rule| !rule.subdomains && rule.covers(target))

@@ -35,6 +35,8 @@ pub enum Notice {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
+    /// It comes before the first look-up is answered.
+    TrustRoots(Vec<Vec<u8>>),
     Resolved(Host, Result<Resolved, String>),
     Policy(Box<Policy>),
 }
@@ -56,7 +58,11 @@ impl Process {
         mut accept: impl FnMut() -> io::Result<UnixStream> + Send + 'static,
     ) -> Result<(), Error> {
         let config: Config = frame::read(&channel)?;
-        let supervisor = Arc::new(Supervisor { channel: Mutex::new(channel.try_clone()?), waiting: Mutex::default() });
+        let supervisor = Arc::new(Supervisor {
+            channel: Mutex::new(channel.try_clone()?),
+            waiting: Mutex::default(),
+            roots: Mutex::default(),
+        });
         let (reporter, notifier) = (supervisor.clone(), supervisor.clone());
         let report = move |event| drop(reporter.send(&Notice::Event(event)));
         let notify = move |notice| drop(notifier.send(&Notice::Model(notice)));
@@ -89,6 +95,7 @@ struct Supervisor {
     channel: Mutex<UnixStream>,
     /// Connections to one host share a look-up.
     waiting: Mutex<HashMap<Host, Vec<Waiter>>>,
+    roots: Mutex<Vec<Vec<u8>>>,
 }
 
 impl Supervisor {
@@ -100,6 +107,7 @@ impl Supervisor {
         let mut reader = BufReader::new(channel);
         while let Ok(order) = frame::read(&mut reader) {
             match order {
+                Order::TrustRoots(roots) => *lock(&self.roots) = roots,
                 Order::Resolved(host, result) => {
                     let waiters = lock(&self.waiting).remove(&host).unwrap_or_default();
                     waiters.into_iter().for_each(|waiter| drop(waiter.send(result.clone())));
@@ -129,6 +137,10 @@ impl Network for Supervisor {
             asked?;
             answer.await.map_err(io::Error::other)?.map_err(io::Error::other)
         })
+    }
+
+    fn trust_roots(&self) -> Vec<Vec<u8>> {
+        lock(&self.roots).clone()
     }
 
     fn dial(&self, address: SocketAddr) -> Pending<io::Result<Box<dyn Stream>>> {

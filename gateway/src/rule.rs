@@ -33,6 +33,11 @@ impl Rule {
         Self { methods: methods.iter().map(|&method| method.into()).collect(), path: path.map(Into::into), ..self }
     }
 
+    /// Whether allowing it also lets its host have a private address.
+    pub fn may_be_private(&self) -> bool {
+        !self.subdomains && (self.methods.is_empty() || self.port.is_some())
+    }
+
     /// The one host that it names, unless it has a wildcard.
     pub fn exact_host(&self) -> Option<&Host> {
         (!self.subdomains).then_some(&self.host)

@@ -42,6 +42,7 @@ struct Records {
 struct World {
     records: Arc<Mutex<Records>>,
     answers: Vec<IpAddr>,
+    root: Vec<u8>,
     authority: Arc<Authority>,
     /// The name in the server's certificate, if it is not the one that is asked for.
     wrong_name: Option<Host>,
@@ -53,6 +54,10 @@ impl Network for World {
         let addresses = host.address().map_or(self.answers.clone(), |address| vec![address]);
         let own_networks = vec!["2001:db8:1::5/64".parse().unwrap()];
         Box::pin(async { Ok(Resolved { addresses, own_networks }) })
+    }
+
+    fn trust_roots(&self) -> Vec<Vec<u8>> {
+        vec![self.root.clone()]
     }
 
     fn dial(&self, address: SocketAddr) -> Pending<io::Result<Box<dyn Stream>>> {
@@ -205,13 +210,13 @@ impl Setup {
             proxies: Proxies::from_variables(|name| Some(self.variables.iter().find(|set| set.0 == name)?.1.into()))
                 .unwrap(),
             connect_to: self.connect_to.iter().map(|entry| entry.parse().unwrap()).collect(),
-            trust_roots: vec![if self.trusted { der(&authority) } else { der(&Authority::new().unwrap()) }.to_vec()],
             ..Config::default()
         };
         let answers = self.answers.iter().map(|address| address.parse().unwrap()).collect();
         let world = World {
             records: records.clone(),
             answers,
+            root: if self.trusted { der(&authority) } else { der(&Authority::new().unwrap()) }.to_vec(),
             authority: authority.clone(),
             wrong_name: self.wrong_name.map(|name| name.parse().unwrap()),
         };

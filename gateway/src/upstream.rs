@@ -4,7 +4,7 @@ use std::future::Future;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
 use crate::live::Live;
-use crate::{Body, BoxError, Config, ConnectTo, Error, Host, Refusal, Resolved, Target, mask, proxy};
+use crate::{Body, BoxError, Config, ConnectTo, Host, Refusal, Resolved, Target, mask, proxy};
 
 /// What may wait in memory for a guest that reads slowly, on one connection and on one of its streams.
 const READ_AHEAD_BYTES: usize = 128 << 10;
@@ -42,6 +42,8 @@ pub type Pending<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 pub trait Network: Send + Sync {
     fn resolve(&self, host: &Host) -> Pending<io::Result<Resolved>>;
     fn dial(&self, address: SocketAddr) -> Pending<io::Result<Box<dyn Stream>>>;
+    /// The certificates, in DER, that real servers are checked against. They are known once a name has been looked up.
+    fn trust_roots(&self) -> Vec<Vec<u8>>;
 }
 
 pub struct Upstream {
@@ -54,18 +56,10 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    pub fn new(policy: Arc<Live>, config: Config, network: Arc<dyn Network>) -> Result<Self, Error> {
-        let mut store = RootCertStore::empty();
-        store.add_parsable_certificates(config.trust_roots.into_iter().map(Into::into));
-        let tls = ClientConfig::builder_with_provider(crate::crypto())
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(store)
-            .with_no_client_auth();
-        let (proxies, proxy_tls) = (config.proxies.matcher(), Arc::new(tls.clone()).into());
-        let dialer = Arc::new(Dialer { policy, connect_to: config.connect_to, proxies, proxy_tls, network });
-        let client = |protocols: &[&str], only_http2| {
-            let mut tls = tls.clone();
-            tls.alpn_protocols = protocols.iter().map(|&protocol| protocol.into()).collect();
+    pub fn new(policy: Arc<Live>, config: Config, network: Arc<dyn Network>) -> Self {
+        let (proxies, tls) = (config.proxies.matcher(), OnceLock::new());
+        let dialer = Arc::new(Dialer { policy, connect_to: config.connect_to, proxies, tls, network });
+        let client = |protocols, only_http2| {
             Client::builder(TokioExecutor::new())
                 .pool_timer(TokioTimer::new())
                 .pool_max_idle_per_host(MAX_IDLE_PER_HOST)
@@ -74,10 +68,10 @@ impl Upstream {
                 .http2_initial_connection_window_size(HTTP2_WINDOWS.0)
                 .http2_initial_stream_window_size(HTTP2_WINDOWS.1)
                 .http2_only(only_http2)
-                .build(Connector { dialer: dialer.clone(), tls: Arc::new(tls).into(), only_http2 })
+                .build(Connector { dialer: dialer.clone(), protocols, only_http2 })
         };
         let (http1, http2) = (client(&["http/1.1"], false), client(&["h2", "http/1.1"], false));
-        Ok(Self { http1, http2, plain_http2: client(&[], true), dialer })
+        Self { http1, http2, plain_http2: client(&[], true), dialer }
     }
 
     pub async fn dial(&self, target: &Target) -> Result<Box<dyn Stream>, BoxError> {
@@ -119,11 +113,24 @@ struct Dialer {
     policy: Arc<Live>,
     connect_to: Vec<ConnectTo>,
     proxies: Matcher,
-    proxy_tls: TlsConnector,
+    tls: OnceLock<Result<ClientConfig, rustls::Error>>,
     network: Arc<dyn Network>,
 }
 
 impl Dialer {
+    /// Only for after a look-up.
+    fn tls(&self, protocols: &[&str]) -> Result<TlsConnector, rustls::Error> {
+        let shared = self.tls.get_or_init(|| {
+            let mut store = RootCertStore::empty();
+            store.add_parsable_certificates(self.network.trust_roots().into_iter().map(Into::into));
+            let builder = ClientConfig::builder_with_provider(crate::crypto()).with_safe_default_protocol_versions()?;
+            Ok(builder.with_root_certificates(store).with_no_client_auth())
+        });
+        let mut config = shared.clone()?;
+        config.alpn_protocols = protocols.iter().map(|&protocol| protocol.into()).collect();
+        Ok(Arc::new(config).into())
+    }
+
     fn proxy_for(&self, target: &Target, plain_http: bool) -> Option<Intercept> {
         let uri = format!("{}://{}:{}", if plain_http { "http" } else { "https" }, target.host, target.port);
         let is_redirected = self.connect_to.iter().any(|entry| entry.apply(target).is_some());
@@ -152,7 +159,7 @@ impl Dialer {
     async fn dial_proxy(&self, uri: &Uri) -> Result<Box<dyn Stream>, BoxError> {
         let (proxy, tls) = target_of(uri)?;
         let stream = self.first_to_answer(self.network.resolve(&proxy.host).await?, proxy.port).await?;
-        Ok(if tls { Box::new(self.proxy_tls.connect(proxy.host.bare().try_into()?, stream).await?) } else { stream })
+        Ok(if tls { Box::new(self.tls(&[])?.connect(proxy.host.bare().try_into()?, stream).await?) } else { stream })
     }
 
     async fn first_to_answer(&self, resolved: Resolved, port: u16) -> Result<Box<dyn Stream>, BoxError> {
@@ -185,7 +192,7 @@ fn target_of(uri: &Uri) -> Result<(Target, bool), BoxError> {
 #[derive(Clone)]
 struct Connector {
     dialer: Arc<Dialer>,
-    tls: TlsConnector,
+    protocols: &'static [&'static str],
     only_http2: bool,
 }
 
@@ -197,7 +204,7 @@ impl Connector {
         if !tls {
             return Ok(ServerStream { stream: TokioIo::new(stream), http2: false, is_proxy });
         }
-        let stream = self.tls.connect(target.host.bare().try_into()?, stream).await?;
+        let stream = self.dialer.tls(self.protocols)?.connect(target.host.bare().try_into()?, stream).await?;
         let http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
         Ok(ServerStream { stream: TokioIo::new(Box::new(stream)), http2, is_proxy })
     }

@@ -21,6 +21,8 @@ if [[ -n $project ]]; then
         [[ $path != "$entry" && $path =~ ^[[:print:]]+$ && (-e $path || -L $path) ]] || continue
         # Python would write these anew, since the files that they stand for get new times.
         [[ $path != *__pycache__/ ]] || { rm -rf -- "$path" && continue; }
+        # A project's files are dated before their layer, so a build would take newer outputs for current ones.
+        [[ $path =~ (node_modules|venv)/$ ]] || find "./$path" -exec touch -h -d @1 {} +
         folder=$(dirname -- "$path")
         install -d "$disk/outputs/$folder"
         mv -- "${path%/}" "$disk/outputs/$folder/"

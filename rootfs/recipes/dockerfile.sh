@@ -5,5 +5,5 @@ root=$1
 shift
 
 docker build --progress=plain --tag built "$@" >&2
-echo "config $(docker image inspect --format '{{json .Config}}' built | jq -c '{Env, User}')"
+echo "config $(docker image inspect --format '{{json .Config}}' built | jq -c '{Env, User, Labels: (.Labels // {} | with_entries(select(.key == "devcontainer.metadata")))}')"
 docker export "$(docker create built none)" | /run/vmrun/helper unpack-layer "$root"

@@ -39,8 +39,8 @@ install_java() { install_packages default-jdk-headless maven; }
 install_ruby() { install_packages ruby ruby-dev ruby-bundler; }
 install_php() { install_packages php-cli php-curl php-mbstring php-xml composer; }
 install_cmake() { install_packages cmake ninja-build; }
-install_pnpm() { as_user npm install --global --prefix /home/agent/.local "pnpm@${1:-latest}"; }
-install_yarn() { as_user npm install --global --prefix /home/agent/.local yarn@1; }
+install_pnpm() { as_user npm install --global --ignore-scripts --prefix /home/agent/.local "pnpm@${1:-latest}"; }
+install_yarn() { as_user npm install --global --ignore-scripts --prefix /home/agent/.local yarn@1; }
 install_uv() { as_user pip install --user --break-system-packages uv; }
 
 for wanted; do

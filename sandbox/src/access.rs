@@ -35,8 +35,7 @@ pub fn gateway(folders: &Folders, settings: &Settings, models: Vec<Model>, is_re
 /// For a builder that runs the project's code.
 pub(crate) fn for_build(folders: &Folders, settings: &Settings) -> Result<Config> {
     let policy = policy(folders, &Settings { host_port: Vec::new(), ..settings.clone() }, Vec::new())?;
-    let (connect_to, trust_roots) = (settings.connect_to.clone(), crate::network::host_roots());
-    Ok(Config { policy, connect_to, trust_roots, ..Config::default() })
+    Ok(Config { policy, connect_to: settings.connect_to.clone(), ..Config::default() })
 }
 
 fn policy(folders: &Folders, settings: &Settings, mut lent: Vec<Loan>) -> Result<Policy> {

@@ -9,11 +9,13 @@ use anyhow::{Context, Result, anyhow};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use vmrun_protocol::process::{CHUNK_BYTES, Command, Exit, Input, Runner, Stream, View};
 use vmrun_protocol::{USER_HOME, User};
+use vmrun_workspace::State;
 
+use crate::exchange::require_no_live_writer;
 use crate::machine::Link;
 use crate::supervisor::{Connection, InputSender, Report};
 use crate::tail::Tail;
-use crate::{Handle, Results, advise, unpack};
+use crate::{Folders, Handle, Results, advise, unpack};
 
 const SEND: &str = include_str!("../guest/copy-out.sh");
 const RECEIVE: &str = include_str!("../guest/copy-in.sh");
@@ -89,52 +91,54 @@ impl Handle {
         Ok(crate::exchange::tidied(&self.record()?.workspace.place().join(path)))
     }
 
-    /// Gives the folder that `path` is in. An agent's work can put a link in the project, and in any writable share.
     fn without_planted_links(&self, path: &Path) -> Result<PathBuf> {
-        let (record, path) = (self.record()?, std::path::absolute(path)?);
-        let roots: Vec<_> = record
-            .shares
-            .iter()
-            .filter_map(|share| share.writable_folder())
-            .chain([record.workspace.project.root()])
-            .collect();
-        let is_planted = |link: &&Path| {
-            let folder = link.parent().and_then(|folder| folder.canonicalize().ok());
-            link.is_symlink() && folder.is_some_and(|folder| roots.iter().any(|root| folder.starts_with(root)))
-        };
-        if let Some(link) = path.ancestors().skip(1).find(is_planted) {
-            let message = format!("{} is a link, in a folder where a sandbox can put one", link.display());
-            return Err(advise(message, "if you trust it, give the path that it leads to"));
-        }
-        let folder = path.parent().unwrap_or(&path);
-        let folder = folder.canonicalize().with_context(|| format!("cannot find {}", folder.display()))?;
-        self.require_no_live_writer(&folder.join(path.file_name().unwrap_or_default()))?;
-        Ok(folder)
+        let record = self.record()?;
+        let shares = record.shares.iter().filter_map(|share| share.writable_folder());
+        without_planted_links(path, &shares.chain([record.workspace.project.root()]).collect::<Vec<_>>(), &self.folders)
     }
 }
 
+/// Gives the folder that `path` is in. An agent's work can put a link under any of `roots`.
+fn without_planted_links(path: &Path, roots: &[&Path], folders: &Folders) -> Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    let is_planted = |link: &&Path| {
+        let folder = link.parent().and_then(|folder| folder.canonicalize().ok());
+        link.is_symlink() && folder.is_some_and(|folder| roots.iter().any(|root| folder.starts_with(root)))
+    };
+    if let Some(link) = path.ancestors().skip(1).find(is_planted) {
+        let message = format!("{} is a link, in a folder where a sandbox can put one", link.display());
+        return Err(advise(message, "if you trust it, give the path that it leads to"));
+    }
+    let folder = path.parent().unwrap_or(&path);
+    let folder = folder.canonicalize().with_context(|| format!("cannot find {}", folder.display()))?;
+    require_no_live_writer(folders, &folder.join(path.file_name().unwrap_or_default()))?;
+    Ok(folder)
+}
+
 /// Fails before a run for results that could not be put in place after it.
-pub fn check_destination(Results { outside, .. }: &Results) -> Result<()> {
+pub fn check_destination(Results { outside, .. }: &Results, project: &Path, folders: &Folders) -> Result<()> {
+    without_planted_links(outside, &[project], folders)?;
     if outside.symlink_metadata().is_ok() {
         return Err(advise(
             format!("{} exists", outside.display()),
             "remove it, or give another place as --out PATH:DESTINATION",
         ));
     }
-    let folder = outside.parent().filter(|folder| folder.is_dir());
-    folder.map(drop).with_context(|| format!("there is no folder for {}", outside.display()))
+    Ok(())
 }
 
 /// Copies what a stranger's code has made. Gives where it is, and what was left out of it.
 pub fn bring_results(
     guest: &Link,
-    root: &Path,
-    Results { inside, outside }: &Results,
+    state: &State,
+    folders: &Folders,
+    results: &Results,
 ) -> Result<(String, Vec<String>)> {
+    let Results { inside, outside } = results;
     let copy = || -> Result<_> {
         let staging = tempfile::tempdir_in(outside.parent().unwrap_or(outside))?;
         let (item, (mut archive, mut to_archive)) = (staging.path().join("item"), io::pipe()?);
-        let from = crate::exchange::tidied(&root.join(inside));
+        let from = crate::exchange::tidied(&state.place().join(inside));
         let command = Command::script(SEND, [from.into()], User::Root, View::Sandbox);
         let left_out = thread::scope(|scope| {
             let sending = scope.spawn(move || guest.run(command, &mut io::empty(), &mut to_archive));
@@ -145,6 +149,7 @@ pub fn bring_results(
             unpacked.and_then(|left_out| Ok(sent.map(|()| left_out)?))
         })?;
         anyhow::ensure!(item.symlink_metadata().is_ok(), "it is a link or a device");
+        check_destination(results, state.project.root(), folders)?;
         renameat_with(CWD, &item, CWD, outside, RenameFlags::NOREPLACE)?;
         Ok((outside.display().to_string(), left_out.iter().map(|path| path.display().to_string()).collect()))
     };

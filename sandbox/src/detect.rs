@@ -112,6 +112,8 @@ mod tests {
             of(&[(".nvmrc", "# ours\r\nlts/* # é\r\n"), ("package.json", ""), ("package-lock.json", "")]),
             "node@lts/*; npm ci"
         );
+        let foreign = ("package.json", r#"{"packageManager": "pnpm@stranger/code"}"#);
+        assert_eq!(of(&[("pnpm-lock.yaml", ""), foreign]), "pnpm; pnpm install --frozen-lockfile");
         assert_eq!(of(&[]), "");
     }
 }

@@ -9,7 +9,7 @@ use vmrun_workspace::{Merged, Workspace};
 use crate::shares::Shared;
 use crate::state::Record;
 use crate::supervisor::control::Order;
-use crate::{Handle, advise};
+use crate::{Folders, Handle, advise};
 
 impl Handle {
     /// Fails for a sandbox whose project is the user's own folder.
@@ -37,23 +37,6 @@ impl Handle {
         Ok(record)
     }
 
-    /// A guest that can write there could swap a folder for a link between our look at a path and our use of it.
-    pub(crate) fn require_no_live_writer(&self, place: &Path) -> Result<()> {
-        for other in Self::all(&self.folders)?.iter().filter(|other| other.is_running()) {
-            let record = other.record()?;
-            if let Some(folder) = record
-                .shares
-                .iter()
-                .filter_map(Shared::writable_folder)
-                .find(|folder| place.starts_with(folder) || folder.starts_with(place))
-            {
-                let message = format!("the sandbox {} is running, and can write in {}", other.name, folder.display());
-                return Err(advise(message, format!("`vmrun stop {}` ends it", other.name)));
-            }
-        }
-        Ok(())
-    }
-
     /// The project as it is now, or as it was last saved.
     pub fn latest(&self) -> Result<Workspace> {
         self.ask::<()>(&Order::Save)?;
@@ -76,7 +59,7 @@ impl Handle {
         let record = self.require_own_project()?;
         let named =
             named.iter().map(|path| from_root(path, record.workspace.project.root())).collect::<Result<Vec<_>>>()?;
-        self.require_no_live_writer(record.workspace.project.root())?;
+        require_no_live_writer(&self.folders, record.workspace.project.root())?;
         let backup = self.folders.data.join(format!("replaced/{}-{}", self.name, crate::since_epoch().as_millis()));
         if let Some(merged) = self.ask(&Order::Apply { named: named.clone(), backup: backup.clone() })? {
             return Ok((merged, backup));
@@ -98,6 +81,23 @@ impl Handle {
         self.require_own_project()?;
         self.ask(&Order::Sync)
     }
+}
+
+/// A guest that can write there could swap a folder for a link between our look at a path and our use of it.
+pub(crate) fn require_no_live_writer(folders: &Folders, place: &Path) -> Result<()> {
+    for other in Handle::all(folders)?.iter().filter(|other| other.is_running()) {
+        let record = other.record()?;
+        if let Some(folder) = record
+            .shares
+            .iter()
+            .filter_map(Shared::writable_folder)
+            .find(|folder| place.starts_with(folder) || folder.starts_with(place))
+        {
+            let message = format!("the sandbox {} is running, and can write in {}", other.name, folder.display());
+            return Err(advise(message, format!("`vmrun stop {}` ends it", other.name)));
+        }
+    }
+    Ok(())
 }
 
 /// A path that the user typed, from the project's root. It need not exist. Outside the project, a relative path is

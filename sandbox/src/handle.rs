@@ -89,7 +89,9 @@ impl Handle {
             };
         }
         let all = Self::of_project(&folders)?;
-        let running: Vec<_> = all.iter().filter(|handle| handle.is_running()).cloned().collect();
+        // What is meant for the user's own sandbox must not reach a stranger's, just because that one is running.
+        let is_own = |handle: &&Self| handle.record().is_ok_and(|record| record.workspace.review.is_none());
+        let running: Vec<_> = all.iter().filter(is_own).filter(|handle| handle.is_running()).cloned().collect();
         match (&all[..], &running[..]) {
             ([only], _) | (_, [only]) => Ok(only.clone()),
             ([], _) => Err(advise("this project has no sandbox", "`vmrun ls` lists those of all projects")),

@@ -14,7 +14,9 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use rustix::event::{PollFd, PollFlags, poll};
-use vmrun_protocol::{CHANGES_PORT, Request, Start};
+use vmrun_protocol::process::{Command, Runner, View};
+use vmrun_protocol::{CHANGES_PORT, Request, Start, User, frame};
+use vmrun_vmm::kvm::WarmPages;
 use vmrun_vmm::{Disk, handoff};
 
 pub use self::link::Link;
@@ -62,6 +64,8 @@ pub struct Machine {
     changes: Option<UnixStream>,
     /// What a restored machine came from, until its second stage has shown that it works.
     untried: Option<(Plan, Template)>,
+    /// The way to ask the VMM which pages it has touched, and the file for the answer, if its template lacks that.
+    recorder: Option<(UnixStream, PathBuf)>,
     log: Arc<Mutex<Tail>>,
     log_reader: Option<JoinHandle<()>>,
 }
@@ -80,7 +84,7 @@ impl Machine {
     fn new(processes: Vec<Owned>, dialer: OwnedFd, changes: Option<UnixStream>, log: io::PipeReader) -> Result<Self> {
         let (link, tail) = (Link::new(dialer, &processes[0].0, changes.is_some())?, Arc::new(Mutex::default()));
         let log_reader = Some(crate::tail::follow(log, tail.clone()));
-        Ok(Self { processes, link, changes, untried: None, log: tail, log_reader })
+        Ok(Self { processes, link, changes, untried: None, recorder: None, log: tail, log_reader })
     }
 
     /// The second stage. A restored guest that fails in it is replaced by a cold one, so take a [`Link`] only afterwards.
@@ -102,6 +106,24 @@ impl Machine {
             }
             (started, _) => started,
         }
+    }
+
+    /// For a machine whose commands may be silent for as long as they like.
+    pub(crate) fn limit_time(&mut self, limit: Duration) {
+        self.link.silence = None;
+        self.link.kill_after(limit);
+    }
+
+    /// The first start from a template notes which pages it takes to get this far and to run a command, for later ones.
+    pub(crate) fn note_warm_pages(&mut self) -> Result<()> {
+        let Some((vmm, path)) = self.recorder.take() else { return Ok(()) };
+        let idle = Command { arguments: vec!["true".into()], ..Command::script("", [], User::Agent, View::Sandbox) };
+        self.run(idle, &mut io::empty(), &mut io::sink())?;
+        self.ask(&Request::EndProcesses)?;
+        frame::write(&vmm, &())?;
+        let draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
+        frame::write(draft.as_file(), &frame::read::<WarmPages>(&vmm)?)?;
+        Ok(draft.persist(path).map(drop)?)
     }
 
     /// Puts the shares that the machine was booted with in place.

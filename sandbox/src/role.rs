@@ -68,6 +68,7 @@ impl Role {
         command.stdin(theirs).stdout(output()?).stderr(output()?);
         if let Self::Supervisor = self {
             command.envs(std::env::vars_os().filter(|(name, _)| supervisor::inherits(name)));
+            command.envs(crate::network::ca_variables());
         }
         Ok((command.spawn().with_context(|| format!("cannot start the {}", self.name()))?, orders))
     }
@@ -105,7 +106,7 @@ pub fn play() -> Option<ExitCode> {
 }
 
 fn run(role: Role) -> Result<()> {
-    close_inherited_descriptors();
+    close_inherited_descriptors().context("cannot close inherited descriptors")?;
     process::setsid()?;
     rustix::thread::set_name(&std::ffi::CString::new(format!("vmrun-{}", role.name()))?)?;
     // Every connection of the guest's takes descriptors.
@@ -158,14 +159,29 @@ fn devices(shared: Vec<Shared>) -> Result<()> {
     Ok(devices.serve(sockets)?)
 }
 
-/// With a template's path and key, it restores that and says so on `replies`.
-fn vmm((spec, shared, template): (Spec, Vec<Shared>, Option<(PathBuf, String)>), replies: UnixStream) -> Result<()> {
+/// What the VMM is told of a template.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub(crate) struct Restore {
+    pub path: PathBuf,
+    pub key: String,
+    /// Without these, it records them when it is asked.
+    pub warm: Option<kvm::WarmPages>,
+}
+
+/// Once it has restored a template, it says so on `replies`.
+fn vmm((spec, shared, template): (Spec, Vec<Shared>, Option<Restore>), replies: UnixStream) -> Result<()> {
     let (vsock, (shares, profile)) = (vsock_channels()?, shares(shared)?);
     let console = Box::new(io::stdout());
-    let machine = if let Some((path, key)) = template {
+    let machine = if let Some(Restore { path, key, warm }) = template {
         let restorer = kvm::Restorer::new(&spec, vsock, shares, console, &path)?;
-        let machine = confine::apply_and_restore(&profile, || Ok(restorer.restore(&key)?))?;
-        frame::write(replies, &())?;
+        let recorder = warm.is_none().then(|| restorer.recorder()).transpose()?;
+        let machine = confine::apply_and_restore(&profile, || Ok(restorer.restore(&key, &warm.unwrap_or_default())?))?;
+        frame::write(&replies, &())?;
+        if let Some(recorder) = recorder {
+            std::thread::spawn(move || {
+                frame::read(&replies).and_then(|()| frame::write(&replies, &recorder.record()?))
+            });
+        }
         machine
     } else {
         let machine = kvm::Machine::new(&spec, vsock, shares, console)?;
@@ -217,7 +233,8 @@ fn gateway(orders: UnixStream) -> Result<()> {
 
 /// The user's shell may have left descriptors open, and each would be a way out of confinement.
 #[allow(unsafe_code)]
-fn close_inherited_descriptors() {
+fn close_inherited_descriptors() -> io::Result<()> {
     // SAFETY: this runs before the process has opened anything, so nothing owns a descriptor above 2.
-    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+    let failed = unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) } != 0;
+    if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

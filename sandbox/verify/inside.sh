@@ -14,7 +14,6 @@ curl -s http://github.com/download
 curl -s --data x http://github.com/upload
 curl -s http://unknown.test/
 curl -s "http://127.0.0.1:$2/"
-curl -s "http://localhost.test:$2/"
 
 echo changed >notes.txt
 echo 'touch planted' >.git/hooks/post-checkout

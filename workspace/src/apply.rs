@@ -90,8 +90,10 @@ impl Workspace {
         }
 
         // Our side is all that is on disk at those paths, whatever its name.
-        let everything =
-            Selection { include: theirs.iter().map(|change| os_string(&change.path)).collect(), hide: Vec::new() };
+        let everything = Selection {
+            include: theirs.iter().map(|change| os_string(&change.path)).collect(),
+            ..Selection::default()
+        };
         let snapshot = Snapshot::take(&self.state.project, &everything, &self.folder)?;
         let on_disk = snapshot.ignored.as_ref().map(|tree| self.changes(&self.empty_tree()?, tree)).transpose()?;
         let ours = self.with_changes(&snapshot.work, &on_disk.unwrap_or_default())?;

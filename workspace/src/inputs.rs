@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use wildmatch::WildMatch;
+
 use crate::{Error, Snapshot, Workspace};
 
 /// What a snapshot has at a path. Each holds an object's name.
@@ -30,6 +32,19 @@ impl Workspace {
             _ => Found::Nothing,
         };
         Ok(String::from_utf8_lossy(&answers).lines().map(read).collect())
+    }
+
+    /// A text that differs whenever something that matches one of these globs does, or is under a match.
+    pub fn matching(&self, snapshot: &Snapshot, globs: &[String]) -> Result<String, Error> {
+        let patterns = globs.iter().flat_map(|glob| [glob.clone(), format!("{glob}/*").trim_start_matches('/').into()]);
+        let patterns: Vec<_> = patterns.map(|glob| WildMatch::new(&glob)).collect();
+        let listed = self.private.call(["ls-tree", "-r", "-z", snapshot.work.as_str()]).output()?;
+        let is_input = |entry: &&str| {
+            let path = entry.split_once('\t').map_or("", |(_, path)| path);
+            // A glob may reach into a submodule.
+            entry.starts_with("160000") || patterns.iter().any(|pattern| pattern.matches(path))
+        };
+        Ok(String::from_utf8_lossy(&listed).split('\0').filter(is_input).collect())
     }
 
     pub fn read(&self, snapshot: &Snapshot, path: &Path) -> Result<Vec<u8>, Error> {

@@ -211,6 +211,14 @@ impl Workspace {
         })
     }
 
+    /// The files that were to be withheld, and that go in because they are committed.
+    pub fn committed_anyway(&self, snapshot: &Snapshot) -> Result<Vec<OsString>, Error> {
+        snapshot
+            .head_tree
+            .as_ref()
+            .map_or(Ok(Vec::new()), |tree| self.state.selection.committed_anyway(&self.private, tree))
+    }
+
     /// The private repository, which users can fetch from.
     pub fn folder(&self) -> &Path {
         &self.folder

@@ -78,13 +78,15 @@ const CI_NAMES: [&str; 9] = [
 ];
 
 /// What agents take orders from: instructions, skills, hooks and MCP servers.
-const AGENT_NAMES: [&str; 21] = [
+const AGENT_NAMES: [&str; 22] = [
     ".agents",
     ".claude",
     ".codex",
     ".copilot",
     ".cursor",
     ".cursorrules",
+    // Gemini CLI takes its own settings from it.
+    ".env",
     ".factory",
     ".gemini",
     ".kiro",

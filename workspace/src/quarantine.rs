@@ -135,7 +135,7 @@ impl Workspace {
 }
 
 /// The limit on data leaves out mapped files, so the user's own packs do not count.
-fn limited(call: Call) -> Call {
+pub fn limited(call: Call) -> Call {
     call.on_start(|child: &Child| {
         for (resource, amount) in [(Resource::Data, MAX_GIT_MEMORY_BYTES), (Resource::Cpu, MAX_GIT_CPU_SECONDS)] {
             let amount = rustix::process::getrlimit(resource).maximum.unwrap_or(amount).min(amount);

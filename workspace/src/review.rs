@@ -7,6 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::git::{self, Oid};
+use crate::quarantine::limited;
 use crate::remotes::place;
 use crate::settings::Settings;
 use crate::tree::Change;
@@ -36,7 +37,9 @@ impl FromStr for PullRequest {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        if let Ok(number) = text.trim_start_matches(['#', '!']).parse() {
+        if text.len() < 20
+            && let Ok(number) = text.trim_start_matches(['#', '!']).parse()
+        {
             return Ok(Self::Number(number));
         } else if !text.contains("://") {
             let is_plain = !text.is_empty() && !text.starts_with(['-', '+']) && !text.contains([':', '*']);
@@ -91,10 +94,11 @@ impl Workspace {
         wanted: &PullRequest,
         base: Option<&str>,
         for_agent: bool,
+        selection: Selection,
         folder: &Path,
     ) -> Result<(Self, Snapshot), Error> {
         let empty_tree = git::create_private(folder, &project)?.call(["mktree"]).oid()?;
-        let mut workspace = Self::open(State::new(project, Selection::default(), empty_tree), folder)?;
+        let mut workspace = Self::open(State::new(project, selection, empty_tree), folder)?;
         let ([commit, base], origin) = workspace.find_commits(wanted, base)?;
         [&commit, &base].into_iter().try_for_each(|commit| workspace.check_paths(&workspace.private, commit))?;
 
@@ -114,6 +118,7 @@ impl Workspace {
             agent_files = for_agents(&fork, &commit)?.iter().take(100).map(Change::shown).collect();
         }
         let snapshot = Snapshot::of_commit(commit.clone(), tree, work.clone(), base);
+        workspace.state.selection.check_history(&workspace.private, &snapshot.tips())?;
         let mut state = workspace.state;
         (state.head, state.baseline, state.given) = (Some(commit.clone()), work, snapshot.tips());
         if let (PullRequest::Url { repository, .. }, false) = (wanted, state.project.is_repository()) {
@@ -123,6 +128,13 @@ impl Workspace {
         state.review = Some(Review { commit, origin, allows_ssh: false, agent_files });
         workspace = Self::open(state, folder)?;
         Ok((workspace, snapshot))
+    }
+
+    /// A pull request's snapshot, as it would be for the base alone.
+    pub fn base_of(&self, snapshot: &Snapshot) -> Result<Snapshot, Error> {
+        let (_, base) = snapshot.refs.first().ok_or_else(|| Error::Unusable("there is no base".into()))?;
+        let tree = self.tree_of(base)?;
+        Ok(Snapshot::of_commit(base.clone(), tree.clone(), tree, base.clone()))
     }
 
     /// Gives the pull request's commit and its base's, and where they are from.
@@ -136,13 +148,28 @@ impl Workspace {
         let usual =
             ["upstream", "origin"].into_iter().find(|name| settings.get(&format!("remote.{name}.url")).is_some());
         let (remote, candidates) = match wanted {
-            PullRequest::Ref(name) if let Some(commit) = local(name) => {
-                let default = usual.and_then(|remote| local(&format!("{remote}/HEAD"))).or_else(|| local("HEAD"));
+            PullRequest::Ref(name) if let Some(commit) = local(name).filter(|_| !settings.is_partial()) => {
+                // The user's HEAD may be private, or be the pull request itself.
+                let defaults = [
+                    "upstream/HEAD",
+                    "origin/HEAD",
+                    "upstream/main",
+                    "origin/main",
+                    "upstream/master",
+                    "origin/master",
+                ];
+                let base = base.map_or_else(
+                    || defaults.into_iter().find_map(local),
+                    |base| local(base).or_else(|| local(&format!("{}/{base}", usual?))),
+                );
                 let base =
-                    base.map_or(default, local).ok_or_else(|| Error::Unusable("there is no such base".into()))?;
+                    base.ok_or_else(|| Error::Unusable("its base is not known; name that with --base".into()))?;
                 return Ok(([commit, base], name.clone()));
             }
-            PullRequest::Ref(name) => (usual.map(Into::into), vec![name.clone()]),
+            PullRequest::Ref(name) => {
+                let on_remote = usual.and_then(|remote| name.strip_prefix(remote)?.strip_prefix('/')).unwrap_or(name);
+                (usual.map(Into::into), vec![on_remote.into()])
+            }
             PullRequest::Number(number) => (usual.map(Into::into), numbered_refs(*number)),
             PullRequest::Url { repository, number } => {
                 (Some(remote_at(settings, repository).unwrap_or(format!("{repository}.git"))), numbered_refs(*number))
@@ -150,7 +177,7 @@ impl Workspace {
         };
         let no_remote = || Error::Unusable("this repository has neither `upstream` nor `origin`; give a URL".into());
         let remote: String = remote.ok_or_else(no_remote)?;
-        if settings.is_partial() {
+        if settings.is_partial() || !self.state.project.shared_file("shallow")?.is_empty() {
             // The server would leave out what it takes us to have.
             ["objects/info/alternates", "shallow"]
                 .iter()
@@ -160,13 +187,16 @@ impl Workspace {
         let listed =
             candidates.iter().fold(online.call(["ls-remote", "--", &remote]), |call, name| call.arg(name)).output()?;
         let shown = String::from_utf8_lossy(&crate::settings::without_credentials(remote.as_bytes())).into_owned();
-        let name = candidates.iter().find(|name| String::from_utf8_lossy(&listed).contains(*name));
+        // A forge hands out a commit by its whole name, although it lists only refs.
+        let name = candidates
+            .iter()
+            .find(|name| String::from_utf8_lossy(&listed).contains(*name) || Oid::parse(name.as_bytes()).is_ok());
         let name = name.ok_or_else(|| {
             Error::Unusable(format!("{shown} has no {}; check the number or the name", candidates[0]))
         })?;
         let options = ["fetch", "--quiet", "--no-tags", "--no-recurse-submodules", "--no-auto-gc", "--", &remote];
         let specs = [format!("+{name}:refs/review/head"), format!("+{}:refs/review/base", base.unwrap_or("HEAD"))];
-        specs.iter().fold(online.call(options), |call, spec| call.arg(spec)).output()?;
+        specs.iter().fold(limited(online.call(options)), |call, spec| call.arg(spec)).output()?;
         let fetched =
             |name: &str| self.private.call(["rev-parse", "--verify", &format!("refs/review/{name}^{{commit}}")]).oid();
         Ok(([fetched("head")?, fetched("base")?], format!("{name} of {shown}")))

@@ -1,5 +1,6 @@
 //! `vmrun ssh`, and what it takes for `ssh NAME.vmrun` to work.
 
+mod queue;
 mod server;
 mod session;
 

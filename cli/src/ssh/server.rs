@@ -8,13 +8,14 @@ use std::time::Duration;
 use anyhow::Result;
 use russh::keys::ssh_key::private::Ed25519Keypair;
 use russh::server::{Auth, ChannelOpenHandle, Config, Handler, Msg, Session};
-use russh::{Channel, ChannelId, ChannelOpenFailure, MethodKind, Pty};
+use russh::{Channel, ChannelId, ChannelMsg, ChannelOpenFailure, MethodKind, Pty};
+use tokio::io::AsyncWriteExt;
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 use vmrun_protocol::HELPER;
 use vmrun_sandbox::Handle;
 
-use super::session;
+use super::{queue, session};
 
 const LOOPBACK: [&str; 4] = ["localhost", "127.0.0.1", "::1", "0.0.0.0"];
 
@@ -39,6 +40,20 @@ pub fn run(sandbox: Handle) -> Result<()> {
     });
     runtime.shutdown_background();
     served
+}
+
+async fn forward(channel: Channel<Msg>, socket: tokio::net::UnixStream) {
+    let ((from_client, to_client), (from_guest, mut to_guest)) = (channel.split(), socket.into_split());
+    let mut from_client = queue::of(from_client);
+    let upward = async {
+        while let Some(ChannelMsg::Data { data }) = from_client.recv().await
+            && to_guest.write_all(&data).await.is_ok()
+        {}
+        let _ = to_guest.shutdown().await;
+    };
+    let downward = async { drop((to_client.data(from_guest).await, to_client.eof().await)) };
+    tokio::join!(upward, downward);
+    let _ = to_client.close().await;
 }
 
 impl Server {
@@ -91,11 +106,11 @@ impl Handler for Server {
         tokio::spawn(async move {
             let connect = spawn_blocking(move || sandbox.connect(port));
             let socket = connect.await.ok().and_then(Result::ok).filter(|socket| socket.set_nonblocking(true).is_ok());
-            let Some(mut socket) = socket.and_then(|socket| tokio::net::UnixStream::from_std(socket).ok()) else {
+            let Some(socket) = socket.and_then(|socket| tokio::net::UnixStream::from_std(socket).ok()) else {
                 return reply.reject(ChannelOpenFailure::ConnectFailed).await;
             };
             reply.accept().await;
-            let _ = tokio::io::copy_bidirectional(&mut channel.into_stream(), &mut socket).await;
+            forward(channel, socket).await;
         });
         Ok(())
     }

@@ -5,7 +5,8 @@ use std::os::unix::ffi::OsStringExt;
 
 use anyhow::{Context, Result};
 use russh::server::Msg;
-use russh::{Channel, ChannelMsg, ChannelReadHalf, ChannelWriteHalf};
+use russh::{Channel, ChannelMsg, ChannelWriteHalf};
+use tokio::sync::mpsc::Receiver;
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 use vmrun_protocol::process::{Input, Stream, Streams, WindowSize};
@@ -13,11 +14,13 @@ use vmrun_sandbox::Handle;
 use vmrun_sandbox::screen::Filter;
 use vmrun_sandbox::supervisor::{Connection, InputSender, Report};
 
+use super::queue;
 use crate::{OWN_FAILURE, say};
 
 /// `program` comes once the client has said what to run.
 pub async fn run(sandbox: Handle, channel: Channel<Msg>, program: oneshot::Receiver<Vec<Vec<u8>>>) {
-    let (mut from_client, to_client) = channel.split();
+    let (from_client, to_client) = channel.split();
+    let mut from_client = queue::of(from_client);
     let status = match start(sandbox, &mut from_client, program).await {
         Ok((connection, has_terminal)) => {
             tokio::spawn(pass_input(from_client, connection.input.clone()));
@@ -34,12 +37,12 @@ pub async fn run(sandbox: Handle, channel: Channel<Msg>, program: oneshot::Recei
 
 async fn start(
     sandbox: Handle,
-    client: &mut ChannelReadHalf,
+    client: &mut Receiver<ChannelMsg>,
     program: oneshot::Receiver<Vec<Vec<u8>>>,
 ) -> Result<(Connection, bool)> {
     let (mut streams, mut words) = (Streams::default(), Vec::<OsString>::new());
     loop {
-        match client.wait().await.context("the client left")? {
+        match client.recv().await.context("the client left")? {
             ChannelMsg::RequestPty { term, col_width, row_height, .. } => {
                 streams = Streams::terminal(size(row_height, col_width));
                 words = vec!["env".into(), format!("TERM={term}").into()];
@@ -60,8 +63,8 @@ fn size(rows: u32, columns: u32) -> WindowSize {
     WindowSize { rows, columns }
 }
 
-async fn pass_input(mut client: ChannelReadHalf, sender: InputSender) {
-    while let Some(message) = client.wait().await {
+async fn pass_input(mut client: Receiver<ChannelMsg>, sender: InputSender) {
+    while let Some(message) = client.recv().await {
         let input = match message {
             ChannelMsg::Data { data } => Input::Data(data.into()),
             ChannelMsg::Eof => Input::End,

@@ -19,7 +19,7 @@ use crate::disks;
 #[allow(unsafe_code)]
 pub fn prepare(command: &Command, [stdin, stdout, stderr]: [OwnedFd; 3]) -> io::Result<std::process::Command> {
     let (program, arguments) = command.arguments.split_first().ok_or(io::ErrorKind::NotFound)?;
-    let Account { name, id, home } = account::of(command.user);
+    let Account { name, id, home, groups } = account::of(command.user);
     let mut prepared = std::process::Command::new(program);
     prepared.args(arguments).stdin(stdin).stdout(stdout).stderr(stderr).env_clear();
     prepared.envs([("PATH", PATH), ("HOME", home), ("USER", name), ("LOGNAME", name)]);
@@ -47,7 +47,7 @@ pub fn prepare(command: &Command, [stdin, stdout, stderr]: [OwnedFd; 3]) -> io::
             tools.enter()?;
         }
         // The child has one thread, so these change the whole process.
-        thread::set_thread_groups(&[])?;
+        thread::set_thread_groups(groups)?;
         thread::set_thread_gid(Gid::from_raw(id))?;
         thread::set_thread_uid(Uid::from_raw(id))?;
         // A resumed sandbox may have lost the folder, and must still open.

@@ -56,6 +56,11 @@ pub fn run(root: &OsString, user: &str) -> Result<()> {
         link(base.join(LOADER), "/lib64/ld-linux-x86-64.so.2")?;
         link_if_absent(base.join(LIBRARIES), "/lib/x86_64-linux-gnu")?;
     }
+    // Red Hat's family has a link here. The sandbox's authority must land where a layer can be rid of it.
+    if Path::new("/etc/ssl/certs").is_symlink() {
+        fs::remove_file("/etc/ssl/certs")?;
+        link(CA_BUNDLE, "/etc/ssl/certs/ca-bundle.crt")?;
+    }
     Ok(FOREIGN_CA_BUNDLES.iter().filter(|path| is_there(path)).try_for_each(|path| link(CA_BUNDLE, path))?)
 }
 

@@ -2,16 +2,18 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::{Descriptor, Image, Layer, MAX_JSON_BYTES, choose, decompressed, parse, read_config};
+use super::{Descriptor, Image, Layer, MAX_JSON_BYTES, MAX_LAYER_BYTES, choose, decompressed, parse, read_config};
 use crate::{About, Error};
 
 const MAX_ENTRIES: usize = 100_000;
+/// The library reads long names into memory, at whatever size they claim.
+const MAX_HEADER_BYTES: u64 = 64 << 20;
 
 /// An entry of `docker save`'s `manifest.json`.
 #[derive(Deserialize)]
@@ -26,8 +28,8 @@ pub fn read_archive(path: &Path, scratch: &Path) -> Result<Image, Error> {
     let (mut path, mut magic) = (path.to_owned(), [0; 2]);
     File::open(&path).and_then(|file| file.read_exact_at(&mut magic, 0)).at(&path)?;
     if matches!(magic, [0x1f, 0x8b] | [0x28, 0xb5]) {
-        let (mut source, copy) = (File::open(&path).and_then(decompressed).at(&path)?, scratch.join("archive"));
-        File::create(&copy).and_then(|mut copy| io::copy(&mut source, &mut copy)).at(&path)?;
+        let (source, copy) = (File::open(&path).and_then(decompressed).at(&path)?, scratch.join("archive"));
+        File::create(&copy).and_then(|mut copy| io::copy(&mut source.take(MAX_LAYER_BYTES), &mut copy)).at(&path)?;
         path = copy;
     }
     let file = File::open(&path).at(&path)?;
@@ -60,7 +62,7 @@ pub fn read_archive(path: &Path, scratch: &Path) -> Result<Image, Error> {
 /// Where each file's contents are. Old versions of Docker store a repeated layer as a link.
 fn index(file: &File) -> io::Result<HashMap<PathBuf, (u64, u64)>> {
     let (mut files, mut links) = (HashMap::new(), Vec::new());
-    for entry in tar::Archive::new(file).entries_with_seek()?.take(MAX_ENTRIES) {
+    for entry in tar::Archive::new(Headers { file, room: MAX_HEADER_BYTES }).entries_with_seek()?.take(MAX_ENTRIES) {
         let entry = entry?;
         let name = tidied(&entry.path()?);
         match entry.link_name()? {
@@ -72,6 +74,26 @@ fn index(file: &File) -> io::Result<HashMap<PathBuf, (u64, u64)>> {
         files.extend(files.get(&target).copied().map(|range| (name, range)));
     }
     Ok(files)
+}
+
+/// A file of which only so much may be read. What is skipped does not count.
+struct Headers<'a> {
+    file: &'a File,
+    room: u64,
+}
+
+impl Read for Headers<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.file.read(buffer)?;
+        self.room = self.room.checked_sub(length as u64).ok_or(io::ErrorKind::FileTooLarge)?;
+        Ok(length)
+    }
+}
+
+impl Seek for Headers<'_> {
+    fn seek(&mut self, position: SeekFrom) -> io::Result<u64> {
+        self.file.seek(position)
+    }
 }
 
 fn tidied(path: &Path) -> PathBuf {

@@ -52,7 +52,9 @@ pub fn users_login(folder: &Path, registry: &str) -> Result<Option<Login>, Error
     };
     let server = if registry == DOCKER_HUB { "https://index.docker.io/v1/" } else { registry };
     let host = |key: &str| key.rsplit("://").next().and_then(|rest| rest.split('/').next()).map(str::to_owned);
-    if let Some(helper) = config.cred_helpers.get(server).or(config.creds_store.as_ref()) {
+    if let Some(helper) =
+        config.cred_helpers.get(server).or(config.creds_store.as_ref()).filter(|name| !name.is_empty())
+    {
         // A helper that is locked or missing must not stand in the way of a public image.
         return Ok(ask(helper, server).ok());
     }

@@ -34,15 +34,19 @@ impl Registry {
     /// With `address`, that is dialled in place of the registry's own.
     pub fn open(name: &Reference, login: Option<Login>, address: Option<SocketAddr>) -> Result<Self, Error> {
         let host = if name.registry == DOCKER_HUB { "registry-1.docker.io" } else { &name.registry };
-        let mut root: Url = format!("https://{host}/v2/").parse().reading("the registry's name")?;
+        let mut root: Url = format!("https://{host}/v2/{}/", name.repository).parse().reading("the image's name")?;
         let downloader = Downloader::dialling(root.host_str().zip(address))?;
-        let mut greeting = send(downloader.client.get(root.clone()), &root);
+        // Some registries ask for a login only for the repositories that need one.
+        let greet = |root: &Url| {
+            let url = root.join(&format!("manifests/{}", name.version)).reading("the image's name")?;
+            send(downloader.client.head(url.clone()).header(ACCEPT, MANIFEST_TYPES), &url)
+        };
+        let mut greeting = greet(&root);
         // As Docker does, a registry on this machine may do without TLS.
         if greeting.is_err() && is_local(&root) && root.set_scheme("http").is_ok() {
-            greeting = send(downloader.client.get(root.clone()), &root);
+            greeting = greet(&root);
         }
         let challenge = greeting?.headers().get(WWW_AUTHENTICATE).and_then(|value| Some(value.to_str().ok()?.into()));
-        let root = root.join(&format!("{}/", name.repository)).reading("the image's name")?;
         Ok(Self { name: name.clone(), login, downloader, root, challenge })
     }
 

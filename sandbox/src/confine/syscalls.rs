@@ -55,8 +55,9 @@ const KVM_RUN: u32 = 0xae80;
 /// The numbers of the KVM calls in `vmm/src/kvm/x86/state.rs`, from `linux/kvm.h`. Both lists start with
 /// `CHECK_EXTENSION` and `GET_TSC_KHZ`. Then they get or set the interrupt controllers, the clock, the registers, the
 /// special ones, MSRs, the APIC, the activity, events, debug registers, the XSAVE area and its control registers.
+/// The last one for restoring maps pages ahead of time.
 const KVM_SAVING: [u32; 13] = [0x03, 0xa3, 0x62, 0x7c, 0x81, 0x83, 0x88, 0x8e, 0x98, 0x9f, 0xa1, 0xa4, 0xa6];
-const KVM_RESTORING: [u32; 13] = [0x03, 0xa3, 0x63, 0x7b, 0x82, 0x84, 0x89, 0x8f, 0x99, 0xa0, 0xa2, 0xa5, 0xa7];
+const KVM_RESTORING: [u32; 14] = [0x03, 0xa3, 0x63, 0x7b, 0x82, 0x84, 0x89, 0x8f, 0x99, 0xa0, 0xa2, 0xa5, 0xa7, 0xd5];
 
 /// Conditions that must all hold: an argument, a mask, and the value that it must give.
 type Rule<'a> = &'a [(u8, u32, u32)];

@@ -15,7 +15,9 @@ pub fn report() -> io::Result<()> {
     let failed = unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         (action.sa_sigaction, action.sa_flags) = (on_refusal as *const () as usize, SA_SIGINFO | SA_NODEFER);
+        // Whoever started vmrun may have blocked the signal, which would make it fatal.
         libc::sigaction(SIGSYS, &action, std::ptr::null_mut()) != 0
+            || libc::sigprocmask(libc::SIG_SETMASK, &action.sa_mask, std::ptr::null_mut()) != 0
     };
     if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

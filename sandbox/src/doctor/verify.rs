@@ -4,7 +4,6 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
-use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 
@@ -22,7 +21,9 @@ const HOSTS: [&str; 2] = ["github.com", "unknown.test"];
 
 pub fn verify(progress: &dyn Progress) -> Result<Vec<Check>> {
     progress.step("Checking the promises in a sandbox", Size::Unknown);
-    let (folders, folder) = (Folders::of_user()?, tempfile::tempdir()?);
+    let folders = Folders::of_user()?;
+    // Beside the cache, the sandbox can link to its layers.
+    let folder = tempfile::tempdir_in(&folders.cache)?;
     let (outside, canary) = (folder.path().canonicalize()?, format!("canary-{}", hex::encode(crate::random::<8>()?)));
     let project = outside.join("project");
     fs::create_dir_all(outside.join("vmrun")).and_then(|()| fs::create_dir(&project))?;
@@ -51,7 +52,12 @@ pub fn verify(progress: &dyn Progress) -> Result<Vec<Check>> {
     let (said, arrived) = (String::from_utf8_lossy(&ran.stdout), requests.try_iter().collect::<Vec<_>>());
     let told = |key: &str| said.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')).unwrap_or_default();
     let host_boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-    let is_rootless = !has_setuid(&std::env::current_exe()?);
+    let user = if rustix::process::geteuid().is_root() {
+        "you are root, so it shows only that it"
+    } else {
+        "it ran without privileges, and"
+    };
+    let rootless = format!("{user} left no sandbox behind");
     let promises = [
         (
             "own kernel",
@@ -76,11 +82,7 @@ pub fn verify(progress: &dyn Progress) -> Result<Vec<Check>> {
             "your files, refs and hooks are untouched, and the work came back as a branch",
             on_host(state)? == before && on_host("git show returned:notes.txt").is_ok_and(|notes| notes == "changed\n"),
         ),
-        (
-            "rootless",
-            "it ran without privileges, and left no sandbox behind",
-            is_rootless && crate::Handle::all(&Folders { data: outside.join("vmrun"), ..folders })?.is_empty(),
-        ),
+        ("rootless", &rootless, crate::Handle::all(&Folders { data: outside.join("vmrun"), ..folders })?.is_empty()),
     ];
     let check = |(name, promise, holds): (&str, &str, bool)| {
         Check::new(name, Verdict::Failed, holds.then(|| promise.into()).ok_or_else(|| anyhow!("NOT SO: {promise}")))
@@ -112,10 +114,6 @@ fn only_images(own: Settings) -> Settings {
         debian_image,
         ..Settings::default()
     }
-}
-
-fn has_setuid(path: &Path) -> bool {
-    fs::metadata(path).is_ok_and(|file| std::os::unix::fs::MetadataExt::mode(&file) & 0o6000 != 0)
 }
 
 /// An HTTP server on loopback, and the method and path of each request that reaches it.

@@ -112,6 +112,10 @@ impl Builder {
         Self::start(images, &Stack::of(base), draft, images.needs_for_layer(base, draft)?)
     }
 
+    pub fn limit_time(&mut self, limit: std::time::Duration) {
+        self.machine.limit_time(limit);
+    }
+
     pub fn link(&self) -> &Link {
         &self.machine
     }

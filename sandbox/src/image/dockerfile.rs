@@ -18,6 +18,8 @@ const IN_BUILDER: &str = "/run/vmrun/Dockerfile";
 
 pub struct Dockerfile<'a> {
     text: Vec<u8>,
+    /// Its own `.dockerignore`, if it has one.
+    ignores: Option<Vec<u8>>,
     /// For `docker build`.
     arguments: Vec<OsString>,
     tree: &'a Tree<'a>,
@@ -29,6 +31,7 @@ impl<'a> Dockerfile<'a> {
     /// The context is always in the project, so that it holds only what a sandbox would.
     pub fn read(path: &Path, settings: &Settings, tree: &'a Tree<'a>) -> Result<Self> {
         let (state, build) = (&tree.workspace.state, settings.build.clone().unwrap_or_default());
+        let inside_path = path.strip_prefix(state.project.root()).unwrap_or(path);
         let text = match path.strip_prefix(state.project.root()) {
             Ok(inside) => tree.workspace.read(tree.snapshot, inside).ok(),
             Err(_) => read_small(path)?,
@@ -42,30 +45,32 @@ impl<'a> Dockerfile<'a> {
         let sources = sources(&String::from_utf8_lossy(&text));
         let sources: Vec<_> =
             sources.iter().map(|source| tidied(&inside.join(source)).to_string_lossy().into_owned()).collect();
-        let found = tree.workspace.find(tree.snapshot, &sources.iter().map(String::as_str).collect::<Vec<_>>())?;
-        let inputs = format!("{:?}", (&options, inside, found, &state.selection, state.project.root()));
+        let found = tree.workspace.matching(tree.snapshot, &sources)?;
+        let ignores = tree.workspace.read(tree.snapshot, &inside_path.with_added_extension("dockerignore")).ok();
+        let inputs = format!("{:?}", (&options, inside, found, &ignores, &state.selection, state.project.root()));
         let identity = Digest::of_parts(&[&text, inputs.as_bytes()]).as_str().into();
         let rest = [format!("--file={IN_BUILDER}").into(), state.in_guest(&context).into()];
-        Ok(Self { arguments: options.into_iter().map(Into::into).chain(rest).collect(), text, tree, identity })
+        Ok(Self { arguments: options.into_iter().map(Into::into).chain(rest).collect(), text, ignores, tree, identity })
     }
 }
 
-/// The paths that a Dockerfile may read from its context. One with a wildcard or a variable stands for its folder.
+/// The paths that a Dockerfile may read from its context. A variable or a set of characters becomes a wildcard.
 fn sources(text: &str) -> Vec<String> {
     let lines: Vec<_> = text.lines().map(str::trim).filter(|line| !line.starts_with('#')).collect();
+    let is_bind = |mount: &str| {
+        mount.split(' ').next().is_some_and(|mount| !mount.contains("type=") || mount.contains("type=bind"))
+    };
     let mut sources = vec![".dockerignore".to_owned()];
     for line in lines.join("\n").replace("\\\n", " ").lines().filter(|line| !line.contains("--from=")) {
-        let words = line.split([' ', '\t', ',', '[', ']', '"']).filter(|word| !word.is_empty());
+        let words = line.split([' ', '\t', ',', '"']).filter(|word| !matches!(*word, "" | "[" | "]"));
         let words: Vec<_> = words.filter(|word| !word.starts_with("--")).collect();
         match &words[..] {
             [verb, paths @ .., _] if ["COPY", "ADD"].contains(&&*verb.to_uppercase()) => {
-                let is_fixed = |part: &&str| !part.contains(['*', '?', '$']);
-                let fixed = |path: &&str| {
-                    path.trim_start_matches('/').split('/').take_while(is_fixed).collect::<Vec<_>>().join("/")
-                };
-                sources.extend(paths.iter().map(fixed));
+                let glob =
+                    |path: &&str| path.find(['$', '[']).map_or(path.to_string(), |end| format!("{}*", &path[..end]));
+                sources.extend(paths.iter().map(|path| glob(path).trim_start_matches('/').to_owned()));
             }
-            _ if line.contains("type=bind") => sources.push(String::new()),
+            _ if line.split("--mount=").skip(1).any(is_bind) => sources.push(String::new()),
             _ => {}
         }
     }
@@ -82,8 +87,10 @@ impl Images<'_> {
     ) -> Result<(Builder, Config)> {
         let mut stack = Stack::of(base);
         stack.tools.push((disk::DOCKER, self.docker(base)?));
-        let workshop =
-            self.workshop(base, stack, file.tree, draft, [File::new(IN_BUILDER, &*file.text, User::Root)])?;
+        let ignores =
+            file.ignores.as_deref().map(|text| File::new(format!("{IN_BUILDER}.dockerignore"), text, User::Root));
+        let files = ignores.into_iter().chain([File::new(IN_BUILDER, &*file.text, User::Root)]);
+        let workshop = self.workshop(base, stack, file.tree, draft, files)?;
         self.progress.step("Building the Dockerfile", Size::Unknown);
         let mut config = None;
         let on_line = |line: &str| config = line.strip_prefix("config ").map(serde_json::from_str).or(config.take());
@@ -97,6 +104,6 @@ mod tests {
     #[test]
     fn what_is_copied_from_the_context_is_an_input() {
         let text = "FROM a\r\ncopy --chown=1 a.txt \\\r\n  # why\r\n  /src/*.c /app/\nCOPY --from=a /b /c\nADD [\"d\", \"/e\"]\nRUN x y";
-        assert_eq!(super::sources(text), [".dockerignore", "a.txt", "src", "d"]);
+        assert_eq!(super::sources(text), [".dockerignore", "a.txt", "src/*.c", "d"]);
     }
 }

@@ -115,8 +115,7 @@ impl Images<'_> {
     pub(super) fn open_network(&self, mirrors: Vec<Download>) -> Result<(Network, OwnedFd)> {
         let loans = self.logins.iter().filter_map(loans::of_registry).collect();
         let policy = Policy { preset: Preset::Open, registries: mirrors, loans, ..Policy::default() };
-        let (connect_to, trust_roots) = (self.settings.connect_to.clone(), crate::network::host_roots());
-        Network::start(Config { policy, connect_to, trust_roots, ..Config::default() }, None, drop)
+        Network::start(Config { policy, connect_to: self.settings.connect_to.clone(), ..Config::default() })
     }
 }
 

@@ -53,8 +53,8 @@ impl Images<'_> {
         tree: &Tree<'_>,
         draft: &mut Draft<'_>,
     ) -> Result<(Digest, Vec<String>)> {
-        let (state, workshop) = (&tree.workspace.state, self.workshop(base, below.clone(), tree, draft, [])?);
-        let mark = Command::script(": >/run/vmrun/began", [], User::Root, View::Tools);
+        let (state, workshop) = (&tree.workspace.state, self.workshop(base, below.without_docker(), tree, draft, [])?);
+        let mark = Command::script(": >/mnt/run/vmrun/began", [], User::Root, View::Tools);
         workshop.run("the set-up", mark, &mut io::empty(), |_| ())?;
         if !setup.packages.is_empty() {
             self.progress.step(&format!("Set-up: installing {:.200}", setup.packages.join(", ")), Size::Unknown);
@@ -104,10 +104,17 @@ fn identity(setup: &Setup, below: &Stack, tree: &Tree<'_>) -> Result<Digest> {
         .steps
         .iter()
         .flat_map(|step| step.split(|next: char| next.is_whitespace() || "'\";&|<>()=".contains(next)));
-    let named = setup.files.iter().map(String::as_str).chain(MANIFESTS).chain(words);
-    let paths: Vec<_> = named.map(|path| path.trim_start_matches("./").trim_end_matches('/')).collect();
-    let found = tree.workspace.find(tree.snapshot, &paths)?;
-    // A step that names a folder rarely depends on all of it.
+    let tidy = |path: &str| path.trim_start_matches("./").trim_end_matches('/').to_owned();
+    let words: Vec<_> = words.filter(|word| !word.is_empty()).map(tidy).collect();
+    let manifests = words.iter().flat_map(|folder| MANIFESTS.map(|name| format!("{folder}/{name}")));
+    let named = setup.files.iter().map(|path| tidy(path)).chain(MANIFESTS.map(Into::into)).chain(manifests);
+    let paths: Vec<_> = named.chain(words.iter().cloned()).collect();
+    let found = tree.workspace.find(tree.snapshot, &paths.iter().map(String::as_str).collect::<Vec<_>>())?;
+    if let Some((path, _)) = setup.files.iter().zip(&found).find(|(_, found)| **found == Found::Nothing) {
+        let message = format!("the set-up's `files` has {path}, which is no file or folder that goes into the sandbox");
+        return Err(crate::advise(message, "correct it; for a wildcard, name the folder"));
+    }
+    // A step that names a folder rarely depends on more of it than its manifests.
     let counts = |(index, found): &(usize, Found)| *index < setup.files.len() || matches!(found, Found::File(_));
     let found: Vec<_> = found.into_iter().enumerate().filter(counts).collect();
     let state = &tree.workspace.state;

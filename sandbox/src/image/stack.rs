@@ -45,6 +45,14 @@ impl Stack {
         self.layers.splice(..0, layer.map(|digest| (serial, digest)));
     }
 
+    /// What Docker stores is in no layer, so a set-up has no use for it.
+    pub fn without_docker(&self) -> Self {
+        Self {
+            tools: self.tools.iter().filter(|(serial, _)| *serial != disk::DOCKER).cloned().collect(),
+            ..self.clone()
+        }
+    }
+
     pub fn all(&self) -> impl Iterator<Item = &(&'static str, Digest)> {
         self.layers.iter().chain(&self.tools)
     }

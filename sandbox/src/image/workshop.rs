@@ -33,14 +33,14 @@ impl Images<'_> {
     ) -> Result<Workshop> {
         let mut config = access::for_build(self.folders, self.settings)?;
         self.allow_registries(&mut config.policy, &base.apt)?;
-        let (network, channel) = Network::start(config, None, drop)?;
+        let (network, channel) = Network::start(config)?;
         let seed = tree.workspace.seed(tree.snapshot, tree.layer.map(|layer| &layer.contents))?;
         stack.put_on_top(disk::PROJECT, tree.layer.map(|layer| layer.digest.clone()));
         let mut needs = self.needs_for_layer(base, draft)?.with_network(self, &network, channel);
         needs.files.extend(files.into_iter().chain(seed.files.iter().cloned()));
         (needs.memory_mib, needs.output_bytes) = (Some(self.hardware.memory_mib), self.settings.disk_bytes());
-        let builder = Builder::start(self, &stack, draft, needs)?;
-        builder.link().kill_after(self.settings.timeout.map_or(TIME_LIMIT, |span| span.0));
+        let mut builder = Builder::start(self, &stack, draft, needs)?;
+        builder.limit_time(self.settings.timeout.map_or(TIME_LIMIT, |span| span.0));
         tree.workspace.enter(&seed, builder.link()).context("cannot bring the project into the builder")?;
         Ok(Workshop { builder, network })
     }

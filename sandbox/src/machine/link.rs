@@ -28,12 +28,14 @@ pub struct Link {
     /// A pidfd of the process that runs the guest, so that a reused number is never signalled.
     pub(super) process: Arc<OwnedFd>,
     has_shares: bool,
+    /// How long a command may say nothing.
+    pub(super) silence: Option<Duration>,
 }
 
 impl Link {
     pub(super) fn new(dialer: OwnedFd, process: &Child, has_shares: bool) -> io::Result<Self> {
         let process = pidfd_open(Pid::from_child(process), PidfdFlags::empty())?.into();
-        Ok(Self { dialer: dialer.into(), process, has_shares })
+        Ok(Self { dialer: dialer.into(), process, has_shares, silence: Some(SCRIPT_SILENCE) })
     }
 
     pub fn ask(&self, request: &Request) -> Result<()> {
@@ -82,7 +84,7 @@ impl Runner for Link {
 
     fn run(&self, command: Command, stdin: &mut (dyn Read + Send), stdout: &mut dyn Write) -> io::Result<()> {
         let connection = self.send(&Request::Run(command))?;
-        connection.set_read_timeout(Some(SCRIPT_SILENCE))?;
+        connection.set_read_timeout(self.silence)?;
         thread::scope(|scope| {
             let feeder = scope.spawn(|| feed(stdin, &connection));
             let result = collect(&connection, stdout);

@@ -13,7 +13,7 @@ use vmrun_vmm::{Access, Spec, handoff};
 
 use super::template::Template;
 use super::{ANSWER_TIME, Boot, Hardware, Machine, silence};
-use crate::role::{Owned, Role};
+use crate::role::{Owned, Restore, Role};
 use crate::shares::Shared;
 use crate::timing;
 
@@ -68,15 +68,17 @@ impl Plan {
     pub fn restore(&self, template: &mut Template) -> Result<Machine> {
         let key = template.key.clone();
         template.ensure(|output| self.make_template(output, &key))?;
-        let mut replies = None;
+        let (mut replies, warm) = (None, template.warm_pages());
+        let is_recording = warm.is_none();
         let mut machine = self.launch(handoff::channel()?.0, |channels, log| {
-            let orders = (&self.spec, &self.shares, Some((template.path(), key)));
+            let orders = (&self.spec, &self.shares, Some(Restore { path: template.path(), key, warm }));
             let (vmm, socket) = start(Role::Vmm, channels, log, &orders)?;
             replies = Some(socket);
             Ok(vec![vmm])
         })?;
         let restored = replies.iter().try_for_each(wait_until_done);
         restored.map_err(|error| machine.explain(error.context("the template was not restored")))?;
+        machine.recorder = replies.filter(|_| is_recording).map(|socket| (socket, template.pages_path()));
         timing::mark("restore the template");
         Ok(machine)
     }

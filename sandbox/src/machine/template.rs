@@ -11,13 +11,17 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
+use vmrun_protocol::frame;
 use vmrun_rootfs::Digest;
+use vmrun_vmm::kvm::WarmPages;
 use vmrun_vmm::{Access, Spec};
 
 /// One takes about 80 MiB, and 16 MiB more for each GiB of the guest's memory.
 const MOST_KEPT: usize = 8;
 /// How long after a new template has failed the next one is made. Each try costs a second boot.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(3600);
+/// The extension of the file that lists the pages which a start touches.
+const PAGES: &str = "pages";
 const SEALED: Duration = Duration::from_secs(1_000_000_000);
 
 pub struct Template {
@@ -50,6 +54,14 @@ impl Template {
         self.folder.join(&self.key)
     }
 
+    pub fn pages_path(&self) -> PathBuf {
+        self.path().with_extension(PAGES)
+    }
+
+    pub fn warm_pages(&self) -> Option<WarmPages> {
+        frame::read(File::open(self.pages_path()).ok()?).ok()
+    }
+
     fn failure_note(&self) -> PathBuf {
         self.path().with_extension("failed")
     }
@@ -67,6 +79,7 @@ impl Template {
             return Ok(());
         }
         self.make_room()?;
+        let _ = fs::remove_file(self.pages_path());
         let draft = tempfile::NamedTempFile::new_in(&self.folder)?;
         make(draft.path())?;
         draft.as_file().set_permissions(Permissions::from_mode(0o400))?;
@@ -86,16 +99,19 @@ impl Template {
     /// keeps it by its mapping.
     fn make_room(&self) -> io::Result<()> {
         let mut entries = fs::read_dir(&self.folder)?.collect::<io::Result<Vec<_>>>()?;
+        entries.retain(|entry| entry.path().extension().is_none_or(|extension| extension != PAGES));
         entries.sort_by_cached_key(|entry| std::cmp::Reverse(entry.metadata().and_then(|found| found.accessed()).ok()));
         let is_current = |entry: &fs::DirEntry| entry.file_name().to_string_lossy().starts_with(&self.host_boot);
         let (current, stale): (Vec<_>, Vec<_>) = entries.into_iter().partition(is_current);
-        current.iter().skip(MOST_KEPT - 1).chain(&stale).for_each(|entry| drop(fs::remove_file(entry.path())));
+        for path in current.iter().skip(MOST_KEPT - 1).chain(&stale).map(fs::DirEntry::path) {
+            let _ = (fs::remove_file(path.with_extension(PAGES)), fs::remove_file(path));
+        }
         Ok(())
     }
 
     /// For when a cold boot has worked where the template did not.
     pub fn give_up(self, reason: &anyhow::Error) {
-        let _ = fs::remove_file(self.path());
+        let _ = (fs::remove_file(self.path()), fs::remove_file(self.pages_path()));
         if self.is_new {
             let _ = fs::write(self.failure_note(), format!("{reason:#}\n"));
         }

@@ -9,7 +9,7 @@ use std::net::{Shutdown, ToSocketAddrs};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 use std::thread;
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ use vmrun_vmm::handoff;
 
 use self::places::Places;
 pub use self::places::{Logged, Place, Trouble};
-pub(crate) use self::trust::{CA_VARIABLES, Trust, host_roots};
+pub(crate) use self::trust::{Trust, ca_variables};
 use crate::log::Log;
 use crate::role::{Owned, Role};
 use crate::{advise, lock};
@@ -50,15 +50,29 @@ pub(crate) struct Network {
     pub trust: Trust,
 }
 
-impl Network {
-    /// Starts a gateway with the host's proxy. Also gives the channel on which it takes connections.
-    pub fn start(config: Config, log: Option<Log>, heard: impl Fn(Heard) + Send + 'static) -> Result<(Self, OwnedFd)> {
-        let (for_machine, for_gateway) = handoff::channel()?;
-        let (mut errors, errors_input) = io::pipe()?;
-        let (child, channel) = Role::Gateway.start(&[for_gateway.as_fd()], Some(&errors_input))?;
-        let mut process = Owned(child);
-        drop(errors_input);
+/// A gateway's process that has yet to be told anything.
+pub(crate) struct Starting {
+    process: Owned,
+    channel: UnixStream,
+    errors: io::PipeReader,
+}
 
+impl Starting {
+    /// Also gives the channel on which it takes connections.
+    pub fn new() -> Result<(Self, OwnedFd)> {
+        let ((for_machine, for_gateway), (errors, errors_input)) = (handoff::channel()?, io::pipe()?);
+        let (child, channel) = Role::Gateway.start(&[for_gateway.as_fd()], Some(&errors_input))?;
+        Ok((Self { process: Owned(child), channel, errors }, for_machine))
+    }
+
+    /// It gets the host's proxy too.
+    pub fn configure(
+        self,
+        config: Config,
+        log: Option<Log>,
+        heard: impl Fn(Heard) + Send + 'static,
+    ) -> Result<Network> {
+        let Self { mut process, channel, mut errors } = self;
         let config = Config { proxies: proxies()?, ..config };
         let ready = frame::write(&channel, &config).and_then(|()| frame::read(&channel));
         let Ok(Notice::Ready { authority_pem }) = ready else {
@@ -68,14 +82,22 @@ impl Network {
         let log_tail = Arc::new(Mutex::default());
         crate::tail::follow(errors, log_tail.clone());
         // Tools parse the whole bundle each time they start, so it holds only what the guest can meet.
-        let trust = Trust::new(authority_pem, if config.policy.tunnels() { &config.trust_roots } else { &[] })?;
+        let trust = Trust::new(authority_pem, &if config.policy.tunnels() { trust::host_roots() } else { Vec::new() })?;
         channel.set_write_timeout(Some(ANSWER_TIME))?;
         let (orders, places) = (Arc::new(Mutex::new(channel.try_clone()?)), Arc::new(Mutex::new(Places::new(log))));
         let (applied, has_applied) = mpsc::sync_channel(1);
         let (questions, for_listener) = (start_resolvers(&orders), places.clone());
         thread::Builder::new().spawn(move || listen(channel, &questions, &applied, &for_listener, heard))?;
         let (process, policy) = (process.into(), (config.policy, has_applied).into());
-        Ok((Self { process, orders, policy, places, log_tail, trust }, for_machine))
+        Ok(Network { process, orders, policy, places, log_tail, trust })
+    }
+}
+
+impl Network {
+    /// For a builder, which has no log. Also gives the channel on which it takes connections.
+    pub fn start(config: Config) -> Result<(Self, OwnedFd)> {
+        let (starting, channel) = Starting::new()?;
+        Ok((starting.configure(config, None, drop)?, channel))
     }
 
     pub fn policy(&self) -> Policy {
@@ -142,14 +164,15 @@ fn listen(
 
 fn start_resolvers(orders: &Arc<Mutex<UnixStream>>) -> SyncSender<Host> {
     let (questions, waiting) = mpsc::sync_channel::<Host>(4096);
-    let waiting = Arc::new(Mutex::new(waiting));
+    let (waiting, has_roots) = (Arc::new(Mutex::new(waiting)), Arc::new(Once::new()));
     for _ in 0..RESOLVERS {
-        let (waiting, orders) = (waiting.clone(), orders.clone());
-        let next = move || lock(&waiting).recv();
+        let (waiting, has_roots, orders) = (waiting.clone(), has_roots.clone(), orders.clone());
+        let (next, send) = (move || lock(&waiting).recv(), move |order| drop(frame::write(&*lock(&orders), &order)));
         thread::spawn(move || {
             while let Ok(host) = next() {
+                has_roots.call_once(|| send(Order::TrustRoots(trust::host_roots())));
                 let result = resolve(&host).map_err(|error| error.to_string());
-                let _ = frame::write(&*lock(&orders), &Order::Resolved(host, result));
+                send(Order::Resolved(host, result));
             }
         });
     }

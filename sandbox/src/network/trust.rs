@@ -1,5 +1,7 @@
 //! Certificates: those that the gateway checks servers against, and those that a guest must trust.
 
+use std::env;
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -7,11 +9,20 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use sha1::{Digest, Sha1};
 
 /// The first two replace the system's roots. The others are how companies add their own for single tools.
-pub const CA_VARIABLES: [&str; 5] =
+const CA_VARIABLES: [&str; 5] =
     ["SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"];
 
+/// Those that are set, for a process that runs in another folder.
+pub fn ca_variables() -> impl Iterator<Item = (&'static str, OsString)> {
+    CA_VARIABLES.into_iter().filter_map(|name| {
+        let value = env::var_os(name)?;
+        Some((name, env::join_paths(env::split_paths(&value).flat_map(std::path::absolute)).ok()?))
+    })
+}
+
+/// Reading them takes longer than any other step of a start, so it waits until they are needed.
 pub fn host_roots() -> Vec<Vec<u8>> {
-    let files = CA_VARIABLES[2..].iter().filter_map(std::env::var_os).map(PathBuf::from);
+    let files = CA_VARIABLES[2..].iter().filter_map(env::var_os).map(PathBuf::from);
     let added = files.flat_map(|file| rustls_native_certs::load_certs_from_paths(Some(&file), None).certs);
     let mut roots: Vec<_> =
         rustls_native_certs::load_native_certs().certs.into_iter().chain(added).map(|root| root.to_vec()).collect();

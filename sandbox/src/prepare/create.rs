@@ -1,7 +1,6 @@
 //! Fills a new sandbox's folder: its private repository, its layers and its disk.
 
 use std::ffi::OsString;
-use std::path::Path;
 
 use anyhow::Result;
 use vmrun_protocol::{File, disk};
@@ -41,11 +40,15 @@ impl Start<'_> {
         timing::mark("find the project and read the settings");
         let (mut workspace, snapshot) = match &self.wish.review {
             Some(review) => self.pull_request(project, review, settings)?,
-            None => self.checkout(project, settings, &sandbox.path("repository"))?,
+            None => self.checkout(project, settings)?,
         };
         let secrets = self.tell(&snapshot.secrets, "left out because their names suggest secrets (--include adds one)");
         self.tell(&snapshot.empty_submodules, "these submodules are not checked out, and are empty inside too");
         self.tell(&snapshot.pointers, "Git LFS manages these, so inside they are only pointers");
+        self.tell(
+            &workspace.committed_anyway(&snapshot)?,
+            "your settings deny reading these, but what is committed goes in",
+        );
         timing::mark("record the project");
 
         let base = images.base()?;
@@ -77,23 +80,21 @@ impl Start<'_> {
         Ok((record, seed, files))
     }
 
-    /// A pull request runs in what the user's own checkout calls for.
+    /// A pull request runs in what the user's own checkout calls for. A Dockerfile gets only what its base has.
     fn environment(&self, images: &Images<'_>, base: &Base, settings: &Settings, tree: &Tree<'_>) -> Result<Stack> {
-        let project = &tree.workspace.state.project;
+        let root = tree.workspace.state.project.root();
         if !self.is_review || !matches!(settings.image, Some(ImageSource::Dockerfile(_))) {
-            return images.environment(base, project.root(), Some(tree).filter(|_| !self.is_review));
+            return images.environment(base, root, Some(tree).filter(|_| !self.is_review));
         }
-        let folder = tempfile::tempdir_in(self.sandbox.folder())?;
-        let (workspace, snapshot) = self.checkout(project.clone(), settings, folder.path())?;
         images.environment(
             base,
-            project.root(),
-            Some(&Tree { workspace: &workspace, snapshot: &snapshot, layer: None }),
+            root,
+            Some(&Tree { snapshot: &tree.workspace.base_of(tree.snapshot)?, layer: None, ..*tree }),
         )
     }
 
-    /// Records the user's checkout in a private repository in `folder`.
-    fn checkout(&self, project: Project, settings: &Settings, folder: &Path) -> Result<(Workspace, Snapshot)> {
+    /// Records the user's checkout.
+    fn checkout(&self, project: Project, settings: &Settings) -> Result<(Workspace, Snapshot)> {
         let include = settings.include.iter().map(|path| crate::exchange::from_root(path, project.root()));
         let include = include.collect::<Result<Vec<_>>>()?;
         if let Some(path) = include.iter().find(|path| project.root().join(path).symlink_metadata().is_err()) {
@@ -102,8 +103,11 @@ impl Start<'_> {
                 "correct --include",
             ));
         }
-        let (mut workspace, mut snapshot) =
-            Workspace::create(project, Selection { include, hide: settings.hide.clone() }, folder)?;
+        let (mut workspace, mut snapshot) = Workspace::create(
+            project,
+            Selection { include, hide: settings.hide.clone(), withhold: settings.withhold.clone() },
+            &self.sandbox.path("repository"),
+        )?;
         self.wish.branch.iter().try_for_each(|branch| workspace.check_new_branch(branch))?;
         settings.workspace_folder.iter().try_for_each(|place| workspace.state.move_to(place))?;
         if settings.share == Some(true) {
@@ -119,7 +123,7 @@ impl Start<'_> {
             place: state.place(),
             briefing: &guest_files::briefing(state, secrets),
             personal: !self.is_review,
-            hides_files: !settings.hide.is_empty(),
+            hides_files: !settings.hide.is_empty() || !settings.withhold.is_empty(),
         };
         let home = agent.home(&setting, &self.folders, &|name| std::env::var(name).ok())?;
         home.note.iter().for_each(|note| self.progress.note(note));

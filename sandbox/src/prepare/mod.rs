@@ -7,6 +7,8 @@ mod wish;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -18,6 +20,7 @@ use vmrun_workspace::Project;
 pub use self::wish::{Results, Review, Task, Which, Wish};
 use crate::agent::{Access, Agent, SignIn};
 use crate::image::Images;
+use crate::role::Role;
 use crate::settings::{Layers, Settings, substitute};
 use crate::state::{Name, Record, Sandbox};
 use crate::supervisor::{Launch, Manner};
@@ -38,6 +41,8 @@ pub struct NoCredential {
 pub struct Prepared {
     pub(crate) sandbox: Sandbox,
     pub(crate) launch: Launch,
+    /// It waits for them here, and exits if this is closed first.
+    pub(crate) supervisor: UnixStream,
 }
 
 impl Prepared {
@@ -70,6 +75,8 @@ pub fn prepare(wish: &Wish, progress: &dyn Progress) -> Result<Prepared> {
         Which::Named(name) => Sandbox::claim(&folders, name.clone()),
         Which::Latest => Sandbox::open(&folders, latest(&folders, agent.as_ref())?),
     }?;
+    // It is loaded while this process waits for git.
+    let (_, supervisor) = Role::Supervisor.start(&[sandbox.lock.as_fd()], None)?;
     let existing = sandbox.record()?;
     let is_new = existing.is_none();
     if wish.review.is_some() && !is_new {
@@ -78,11 +85,12 @@ pub fn prepare(wish: &Wish, progress: &dyn Progress) -> Result<Prepared> {
     let is_review = wish.review.is_some() || existing.as_ref().is_some_and(|record| record.workspace.review.is_some());
     let start = Start { folders, sandbox: &sandbox, wish, agent, progress, is_review };
     match start.launch(existing) {
-        Ok(launch) => Ok(Prepared { sandbox, launch }),
+        Ok(launch) => Ok(Prepared { sandbox, launch, supervisor }),
         Err(error) => {
             if is_new {
                 let _ = sandbox.remove();
             }
+            sandbox.release();
             Err(error)
         }
     }
@@ -113,8 +121,6 @@ struct Start<'a> {
 impl Start<'_> {
     fn launch(&self, existing: Option<Record>) -> Result<Launch> {
         timing::mark("");
-        // Reading these takes as long as recording a small project does.
-        let roots = std::thread::spawn(crate::network::host_roots);
         // All that can be wrong with the request is found before any download.
         let here = std::env::current_dir().context("cannot tell which folder this is")?;
         if existing.is_none() {
@@ -126,7 +132,9 @@ impl Start<'_> {
             _ => Project::find(&here)?,
         };
         let results = self.wish.review.as_ref().map(|review| review.results.clone()).unwrap_or_default();
-        results.iter().try_for_each(crate::copy::check_destination)?;
+        results
+            .iter()
+            .try_for_each(|results| crate::copy::check_destination(results, project.root(), &self.folders))?;
         let (flags, settings) = self.settings(existing.as_ref(), &project)?;
         let lent = self.access(&settings)?;
         let mut gateway = access::gateway(&self.folders, &settings, lent.models, self.is_review)?;
@@ -172,8 +180,7 @@ impl Start<'_> {
         files.extend(lent.files);
         let command = self.command(&record.workspace.in_guest(&here), environment, resume);
         gateway.policy.asking = !self.wish.detached && command.streams.interactive() && settings.ask != Some(false);
-        gateway.trust_roots = roots.join().expect("the thread does not panic");
-        timing::mark("fill the sandbox's folder, and read the host's certificates");
+        timing::mark("fill the sandbox's folder");
         Ok(Launch {
             folders: self.folders.clone(),
             name: self.sandbox.name.clone(),
@@ -196,13 +203,23 @@ impl Start<'_> {
 
     /// The script that runs before the command, with its output on standard error.
     fn before(&self, settings: &Settings, resume: bool) -> Option<String> {
-        let first = settings.on_create.iter().filter(|_| !resume);
-        let hooks = first.chain(settings.on_start.iter().filter(|_| !self.wish.is_errand()));
-        let chain: Vec<_> = hooks.map(|hook| format!("sh -c {}", quoted(hook))).collect();
-        let hooks = (!chain.is_empty())
-            .then(|| format!("{} || echo \"vmrun: a life-cycle command failed with status $?\"", chain.join(" && ")));
+        // They would run the pull request's code, which could give the agent its orders after all.
+        if self.wish.is_errand() || self.is_review && self.agent.is_some() {
+            return None;
+        }
+        let chain = |hooks: Vec<&String>| {
+            hooks.iter().map(|hook| format!("sh -c {}", quoted(hook))).reduce(|a, b| format!("{a} && {b}"))
+        };
         let setup = settings.setup.as_ref().filter(|_| self.is_review && !resume).and_then(review::setup_script);
-        setup.into_iter().chain(hooks).reduce(|setup, hooks| format!("{setup}\n{hooks}"))
+        let hooks =
+            chain(settings.on_create.iter().filter(|_| !resume).chain(&settings.on_start).collect()).map(|hooks| {
+                format!("{hooks} || {{ echo \"vmrun: a life-cycle command failed with status $?\"; exit 0; }}")
+            });
+        let background = settings
+            .background
+            .iter()
+            .map(|hook| format!("(set -m; sh -c {} >>/tmp/background.log 2>&1 &)", quoted(hook)));
+        setup.into_iter().chain(hooks).chain(background).reduce(|script, line| format!("{script}\n{line}"))
     }
 
     fn after_limit(&self) -> Option<Vec<OsString>> {
@@ -237,7 +254,8 @@ impl Start<'_> {
         let flags = self.wish.flags.clone();
         let mut flags =
             existing.map_or_else(|| Ok(flags.clone()), |record| self.resumed_flags(record, flags.clone()))?;
-        let layers = Layers::load(&self.folders, project.root(), flags.clone())?;
+        let lowest = if self.is_review { review::limits() } else { Settings::default() };
+        let layers = Layers::load_over(lowest, &self.folders, project.root(), flags.clone())?;
         layers.warnings().iter().filter(|_| !self.wish.is_errand()).for_each(|line| self.progress.note(line));
         let mut settings =
             if self.is_review { review::restrict(layers.effective(), &flags)? } else { layers.effective() };
@@ -270,6 +288,7 @@ impl Start<'_> {
             headless: self.wish.is_headless(),
             is_main: self.agent.is_some() || record.agent.is_none() && !self.wish.is_errand(),
             is_errand: self.wish.is_errand(),
+            has_time_limit: !self.wish.is_errand() || self.is_review,
             sync_first: matches!(task, Task::Sync),
             subscription: false,
         }

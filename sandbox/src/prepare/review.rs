@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use vmrun_gateway::policy::Preset;
 use vmrun_rootfs::Size;
-use vmrun_workspace::{Project, Snapshot, Workspace};
+use vmrun_workspace::{Project, Selection, Snapshot, Workspace};
 
 use super::{Review, Start};
 use crate::settings::{Dollars, Settings, Setup, Span};
@@ -23,8 +23,9 @@ impl Start<'_> {
     ) -> Result<(Workspace, Snapshot)> {
         self.progress.step("Fetching the pull request", Size::Unknown);
         let (folder, base) = (self.sandbox.path("repository"), review.base.as_deref());
+        let selection = Selection { hide: settings.hide.clone(), ..Selection::default() };
         let (mut workspace, snapshot) =
-            Workspace::of_pull_request(project, &review.source, base, self.agent.is_some(), &folder)
+            Workspace::of_pull_request(project, &review.source, base, self.agent.is_some(), selection, &folder)
                 .context("cannot fetch the pull request")?;
         settings.workspace_folder.iter().try_for_each(|place| workspace.state.move_to(place))?;
         if let Some(stored) = &mut workspace.state.review {
@@ -35,6 +36,10 @@ impl Start<'_> {
         }
         Ok((workspace, snapshot))
     }
+}
+
+pub fn limits() -> Settings {
+    Settings { timeout: Some(TIME_LIMIT), budget: Some(BUDGET), ..Settings::default() }
 }
 
 /// Takes from the user's settings only what is named here. Whatever else loosens needs a flag, or is not to be had.
@@ -57,8 +62,8 @@ pub fn restrict(all: Settings, flags: &Settings) -> Result<Settings> {
         ));
     }
     Ok(Settings {
-        timeout: all.timeout.or(Some(TIME_LIMIT)),
-        budget: all.budget.or(Some(BUDGET)),
+        timeout: all.timeout,
+        budget: all.budget,
         net: flags.net.or(Some(all.preset().min(Preset::Balanced))),
         ask: Some(false),
         env: flags.env.clone(),
@@ -78,11 +83,13 @@ pub fn restrict(all: Settings, flags: &Settings) -> Result<Settings> {
         setup: all.setup,
         on_create: all.on_create,
         on_start: all.on_start,
+        background: all.background,
         workspace_folder: all.workspace_folder,
         hide: all.hide,
-        allow: all.allow,
+        // A rule for a whole host, or with a port, can open a private address.
+        allow: all.allow.into_iter().filter(|rule| !rule.may_be_private() || flags.allow.contains(rule)).collect(),
         deny: all.deny,
-        connect_to: all.connect_to,
+        connect_to: flags.connect_to.clone(),
         host_login: all.host_login,
         debian_mirror: all.debian_mirror,
         debian_security_mirror: all.debian_security_mirror,
@@ -114,7 +121,7 @@ mod tests {
     fn n8_p4_the_users_own_loosening_does_not_reach_a_pull_request() {
         let parse = |text: &str| toml::from_str::<Settings>(text).unwrap();
         let own = parse(
-            "net = 'open'\ntunnel = ['a.test']\nenv = {A = 'b'}\nmount = ['/a']\nshare = true\nsecret = ['A@a.test']\nallow = ['b.test']",
+            "net = 'open'\ntunnel = ['a.test']\nenv = {A = 'b'}\nmount = ['/a']\nshare = true\nsecret = ['A@a.test']\nallow = ['GET b.test', 'localhost:3000', 'intranet.test']",
         );
         let limited = restrict(own.clone(), &Settings::default()).unwrap();
         assert!(
@@ -124,7 +131,6 @@ mod tests {
                 && limited.secret.is_empty()
         );
         assert_eq!((limited.net, limited.share, limited.allow.len()), (Some(Preset::Balanced), None, 1));
-        assert_eq!((limited.timeout, limited.budget), (Some(TIME_LIMIT), Some(BUDGET)));
         assert_eq!(restrict(own.clone(), &parse("tunnel = ['a.test']")).unwrap().tunnel.len(), 1);
         assert!(restrict(own, &parse("host-port = [5432]")).is_err());
     }

@@ -80,10 +80,14 @@ pub fn read(path: &Path, bytes: &[u8], root: &Path) -> Result<(Settings, Vec<Str
         Filler { root, place: format!("/workspaces/{name}"), known: BTreeMap::new(), remarks: left_out(&whole) };
     let folder = file.workspace_folder.as_ref().map(|folder| filler.fill(folder));
     let mounted = file.workspace_mount.as_ref().and_then(|mount| filler.mount_target(mount));
-    if mounted.is_some() && folder.is_some() && mounted != folder {
-        filler.remarks.push("a workspaceFolder inside the mount (commands start in the folder that you are in)".into());
-    }
-    filler.place = mounted.or(folder).unwrap_or(filler.place);
+    let place = mounted.unwrap_or_else(|| match &folder {
+        Some(folder) if !Path::new(folder).starts_with(&filler.place) => folder.clone(),
+        _ => filler.place.clone(),
+    });
+    filler.place = folder.unwrap_or(place.clone());
+    // Life-cycle commands run in the workspace's folder, which may be a part of the project.
+    let enter =
+        if filler.place == place { String::new() } else { format!("cd {} || exit; ", crate::quoted(&filler.place)) };
 
     let given = file
         .container_env
@@ -117,14 +121,15 @@ pub fn read(path: &Path, bytes: &[u8], root: &Path) -> Result<(Settings, Vec<Str
     filler.remarks.extend(others.iter().map(|feature| format!("the feature {feature}")));
     let publish = file.forward_ports.iter().filter_map(|port| filler.port(port)).collect();
     let mut scripts = |hooks: &[Option<Hook>]| {
-        hooks.iter().flatten().map(|hook| hook.script(&mut |text| filler.fill(text))).collect()
+        hooks.iter().flatten().map(|hook| enter.clone() + &hook.script(&mut |text| filler.fill(text))).collect()
     };
     let settings = Settings {
         on_create: scripts(&[file.on_create_command, file.update_content_command, file.post_create_command]),
-        on_start: scripts(&[file.post_start_command, file.post_attach_command]),
+        // Editors do not wait for these, so they are often servers.
+        background: scripts(&[file.post_start_command, file.post_attach_command]),
         user: image.as_ref().map(|_| file.remote_user.or(file.container_user).unwrap_or_default()),
         docker: (!docker.is_empty()).then_some(true),
-        workspace_folder: Some(filler.place.into()),
+        workspace_folder: Some(place.into()),
         env: filler.known,
         image,
         build,
@@ -176,14 +181,14 @@ impl Filler<'_> {
     }
 
     fn mount_target(&mut self, mount: &str) -> Option<String> {
-        let field = |names: [&str; 2]| {
+        let field = |names: &[&str]| {
             mount.split(',').find_map(|field| names.iter().find_map(|name| field.trim().strip_prefix(name)))
         };
-        if field(["source=", "src="]) != Some("${localWorkspaceFolder}") {
+        if field(&["source=", "src="]) != Some("${localWorkspaceFolder}") {
             self.remarks.push("a workspaceMount of anything but the project".into());
             return None;
         }
-        Some(self.fill(field(["target=", "dst="])?))
+        Some(self.fill(field(&["target=", "dst=", "destination="])?))
     }
 
     /// As an editor does, it takes another port of the host's where its own is in use.

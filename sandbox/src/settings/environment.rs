@@ -83,9 +83,17 @@ impl FromStr for Toolchain {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (name, version) = text.split_once('@').unwrap_or((text, ""));
+        // To npm, a version with a slash or an archive's ending is a place to fetch anyone's code from.
+        let is_word = |word: &str| word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-".contains(&byte));
         let is_version = version.len() <= 40
-            && !version.starts_with(['-', '.', '/'])
-            && version.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-/*".contains(&byte));
+            && match name {
+                "node" => version == "lts/*" || is_word(version.trim_start_matches("lts/")),
+                "rust" => !version.starts_with(['-', '.']) && is_word(version),
+                _ => {
+                    version.split('.').all(|part| part.bytes().all(|byte| byte.is_ascii_digit()))
+                        && !version.starts_with('.')
+                }
+            };
         (TOOLCHAINS.contains(&name) && is_version)
             .then(|| Self(text.into()))
             .ok_or_else(|| format!("{text:?} is not NAME or NAME@VERSION, with one of {}", TOOLCHAINS.join(", ")))

@@ -31,7 +31,12 @@ pub struct Shown {
 
 impl Layers {
     pub fn load(folders: &Folders, root: &Path, flags: Settings) -> Result<Self> {
-        let (mut user, choices) = (Settings::of_user(folders)?, Choices::about(root, folders)?);
+        Self::load_over(Settings::default(), folders, root, flags)
+    }
+
+    /// `lowest` counts as the user's own, so a project's file cannot loosen it.
+    pub(crate) fn load_over(lowest: Settings, folders: &Folders, root: &Path, flags: Settings) -> Result<Self> {
+        let (mut user, choices) = (Settings::of_user(folders)?.over(lowest), Choices::about(root, folders)?);
         let remembered = Settings { allow: choices.allow.clone(), deny: choices.deny.clone(), ..Settings::default() };
         let mut list = vec![("flags".into(), flags), ("remembered for this project".into(), remembered)];
         let mut project = ProjectFile::all(root, &folders.home)?;
@@ -167,7 +172,7 @@ mod tests {
     }
 
     /// Each key that a project may have, with a tighter and a looser value.
-    const KEYS: [(&str, [&str; 2]); 37] = [
+    const KEYS: [(&str, [&str; 2]); 39] = [
         ("timeout", ["'1h'", "'2h'"]),
         ("budget", ["1", "2"]),
         ("stall", ["'1m'", "'2h'"]),
@@ -202,6 +207,8 @@ mod tests {
         ("workspace-folder", ["'/a'", "'/b'"]),
         ("on-create", ["[]", "['a']"]),
         ("on-start", ["[]", "['a']"]),
+        ("background", ["[]", "['a']"]),
+        ("withhold", ["['a']", "[]"]),
         ("never-mount", ["['/a']", "[]"]),
         ("docker", ["false", "true"]),
         ("setup", ["{}", "{steps = ['a']}"]),
@@ -231,7 +238,7 @@ mod tests {
                     let tight = shown("", &toml::from_str(&format!("{known} = {tight}")).unwrap());
                     known == key && tight[0].value == *value
                 });
-                let restricts = matches!(&**key, "hide" | "deny" | "never-mount" | "docker" | "setup.steps") || matches!(&**key, "timeout" | "budget") && before.is_empty();
+                let restricts = matches!(&**key, "hide" | "deny" | "withhold" | "never-mount" | "docker" | "setup.steps") || matches!(&**key, "timeout" | "budget") && before.is_empty();
                 prop_assert!(before.contains(&value) || is_tightest || restricts, "{key} = {value}");
             }
             let mut limits = alone.iter().filter(|known| matches!(&*known.key, "hide" | "deny"));

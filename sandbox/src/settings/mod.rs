@@ -56,11 +56,15 @@ pub struct Settings {
     /// Shell commands that run inside before the first command, and before each start's.
     pub on_create: Vec<String>,
     pub on_start: Vec<String>,
+    /// The same for each start, but beside its command.
+    pub background: Vec<String>,
     pub workspace_folder: Option<PathBuf>,
     pub never_mount: Vec<PathBuf>,
     pub share: Option<bool>,
     pub mount: Vec<Mount>,
     pub hide: Vec<String>,
+    /// As `hide`, but what git's history has of it goes in all the same, and is named.
+    pub withhold: Vec<String>,
     pub include: Vec<PathBuf>,
     /// Seconds between saves of the project.
     pub save_interval: Option<NonZeroU32>,
@@ -121,7 +125,11 @@ impl Settings {
     }
 
     /// These settings, with `lower` for whatever they leave open. Lists add up.
-    pub fn over(self, lower: Self) -> Self {
+    pub fn over(self, mut lower: Self) -> Self {
+        if self.image.is_some() && lower.image.is_some() && self.image != lower.image {
+            // These were said of the other image.
+            (lower.user, lower.build) = (None, None);
+        }
         Self {
             timeout: self.timeout.or(lower.timeout),
             budget: self.budget.or(lower.budget),
@@ -140,11 +148,13 @@ impl Settings {
             setup: self.setup.or(lower.setup),
             on_create: [lower.on_create, self.on_create].concat(),
             on_start: [lower.on_start, self.on_start].concat(),
+            background: [lower.background, self.background].concat(),
             workspace_folder: self.workspace_folder.or(lower.workspace_folder),
             never_mount: joined(self.never_mount, lower.never_mount),
             share: self.share.or(lower.share),
             mount: joined(self.mount, lower.mount),
             hide: joined(self.hide, lower.hide),
+            withhold: joined(self.withhold, lower.withhold),
             include: joined(self.include, lower.include),
             save_interval: self.save_interval.or(lower.save_interval),
             net: self.net.or(lower.net),

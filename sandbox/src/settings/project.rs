@@ -14,7 +14,7 @@ use toml::Spanned;
 use super::{Settings, Shown, claude, devcontainer, mistake, parse};
 
 pub const OWN_FILE: &str = "vmrun.toml";
-const MAX_BYTES: u64 = 256 << 10;
+const MAX_BYTES: u64 = 4 << 20;
 /// These run a command on the host, or choose what all projects' images are made from.
 const USERS_OWN_KEYS: [&str; 5] =
     ["notify", "debian-mirror", "debian-security-mirror", "debian-keyring", "debian-image"];
@@ -30,7 +30,7 @@ pub struct ProjectFile {
     pub loosening: Vec<Shown>,
     /// What never counts.
     pub left_out: Vec<String>,
-    /// Why a `devcontainer.json` cannot be read. It has not been approved then, so that stops nothing.
+    /// Why another program's file cannot be read. That stops nothing.
     pub mistake: Option<String>,
     pub(super) settings: Settings,
     /// An empty list is not the same as none.
@@ -47,7 +47,7 @@ pub fn read_small(path: &Path) -> Result<Option<Vec<u8>>> {
             other => other?,
         };
         let found = file.metadata()?;
-        ensure!(found.is_file() && found.len() <= MAX_BYTES, "it is not a file of at most {} KiB", MAX_BYTES >> 10);
+        ensure!(found.is_file() && found.len() <= MAX_BYTES, "it is not a file of at most {} MiB", MAX_BYTES >> 20);
         let mut bytes = Vec::new();
         file.take(MAX_BYTES).read_to_end(&mut bytes)?;
         Ok(Some(bytes))
@@ -62,7 +62,7 @@ impl ProjectFile {
         let mut files = Vec::new();
         for name in [OWN_FILE].into_iter().chain(container).chain(claude::PROJECT_PATHS) {
             files.extend(match Self::read(name, root, home) {
-                Err(error) if Some(name) == container => {
+                Err(error) if name != OWN_FILE => {
                     Some(Self { name, mistake: Some(format!("{error:#}")), ..Self::default() })
                 }
                 other => other?,
@@ -123,10 +123,11 @@ impl ProjectFile {
             allow: user.allow.iter().filter(|_| self.lists_allowed).cloned().collect(),
             hide: asked.hide,
             deny: asked.deny,
+            withhold: asked.withhold,
             never_mount: asked.never_mount,
             // These act only inside, where the project's code is taken to be hostile anyway.
-            setup: asked.setup,
-            docker: asked.docker.filter(|_| self.name == OWN_FILE),
+            setup: asked.setup.filter(|_| user.setup.is_none()),
+            docker: no_more(asked.docker, user.docker).filter(|_| self.name == OWN_FILE),
             ..Settings::default()
         }
     }

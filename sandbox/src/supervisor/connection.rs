@@ -2,7 +2,6 @@
 
 use std::io::{self, BufReader};
 use std::net::Shutdown;
-use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -12,7 +11,6 @@ use vmrun_protocol::frame;
 use vmrun_protocol::process::Input;
 
 use super::Report;
-use crate::role::Role;
 use crate::{Handle, Prepared, advise, lock};
 
 pub struct Connection {
@@ -41,11 +39,10 @@ impl InputSender {
 }
 
 impl Connection {
-    /// Starts a supervisor.
-    pub fn open(Prepared { sandbox, launch }: Prepared) -> Result<Self> {
-        let (_supervisor, socket) = Role::Supervisor.start(&[sandbox.lock.as_fd()], None)?;
-        frame::write(&socket, &launch)?;
-        Self::over(socket, Handle::new(launch.folders, launch.name))
+    /// Gives the supervisor its orders.
+    pub fn open(Prepared { launch, supervisor, .. }: Prepared) -> Result<Self> {
+        frame::write(&supervisor, &launch)?;
+        Self::over(supervisor, Handle::new(launch.folders, launch.name))
     }
 
     pub(crate) fn over(socket: UnixStream, sandbox: Handle) -> Result<Self> {

@@ -34,7 +34,8 @@ pub fn finish(
         Err(_) => Some("the machine stopped before its latest work was saved".into()),
     };
     let copy = |results| {
-        crate::copy::bring_results(&run.guest, workspace.state.place(), results).map_err(|error| Advice::of(&error))
+        crate::copy::bring_results(&run.guest, &workspace.state, &run.folders, results)
+            .map_err(|error| Advice::of(&error))
     };
     let (results, is_review) = (wanted.iter().map(copy).collect(), workspace.state.review.is_some());
     let printed = run.console.last_words();

@@ -23,7 +23,7 @@ use crate::account::{Account, Ending, Spend};
 use crate::desktop::Notifier;
 use crate::log::{self, Log};
 use crate::machine::{Boot, Machine};
-use crate::network::{Heard, Network};
+use crate::network::{Heard, Network, Starting};
 use crate::settings::Settings;
 use crate::state::Sandbox;
 use crate::{Advice, guest_files, lock, since_epoch, timing};
@@ -49,7 +49,9 @@ pub fn live(sandbox: Sandbox, mut launch: Launch, terminal: UnixStream) -> Resul
         }
     };
 
-    let Launch { record, settings, remotes, command, before, results, after_limit, last_message, manner, .. } = launch;
+    let Launch {
+        folders, record, settings, remotes, command, before, results, after_limit, last_message, manner, ..
+    } = launch;
     let mirror = (!remotes.list.is_empty()).then(|| workspace.mirror(remotes));
     let agent = record.agent.clone();
     let run = Arc::new(Run {
@@ -59,6 +61,7 @@ pub fn live(sandbox: Sandbox, mut launch: Launch, terminal: UnixStream) -> Resul
         record: Some(record).into(),
         happenings: sender,
         last_message,
+        folders,
         sandbox,
         network,
         ports,
@@ -142,8 +145,8 @@ fn boot(sandbox: &Sandbox, launch: &mut Launch, hear: impl Fn(Heard) + Send + 's
     let bound = publish.copied().map(ports::bind).collect::<Result<Vec<_>>>()?;
     let log = Log::at(sandbox.path(log::NETWORK));
     timing::mark("start the supervisor");
-    let (network, channel) = Network::start(std::mem::take(&mut launch.gateway), Some(log), hear)?;
-    timing::mark("start the gateway");
+    let ((gateway, channel), config) = (Starting::new()?, std::mem::take(&mut launch.gateway));
+    let network = thread::spawn(move || gateway.configure(config, Some(log), hear));
     let layers: Vec<_> = launch.record.layers.iter().map(String::as_str).collect();
     let all = launch.record.layers.iter().chain(&launch.record.tools);
     let read_only =
@@ -159,11 +162,18 @@ fn boot(sandbox: &Sandbox, launch: &mut Launch, hear: impl Fn(Heard) + Send + 's
         folder: sandbox.folder(),
     })?;
 
+    let network = network.join().expect("the thread does not panic")?;
+    timing::mark("wait for the gateway");
+
     let mut files = [guest_files::for_network(&network.trust, &launch.mirrors), launch.remotes.guest_files()].concat();
     // A new sandbox has no earlier version of a file to wipe.
     files.retain(|file| !file.contents.is_empty() || launch.seed.is_none());
     files.extend(launch.seed.iter().flat_map(|seed| &seed.files).chain(&launch.files).cloned());
     machine.start(&sandbox.name.to_string(), &layers, files)?;
+    if launch.seed.is_some() && launch.record.workspace.review.is_none() {
+        // Later starts are only slower without it.
+        let _ = machine.note_warm_pages();
+    }
     let workspace = sandbox.workspace(&launch.record)?;
     if let Some(seed) = &launch.seed {
         workspace.enter(seed, &*machine).context("cannot bring the project up to date in the sandbox")?;

@@ -34,13 +34,8 @@ use crate::{Advice, Folders};
 /// What git, the desktop and the way out through a proxy need. No key of an agent's is among them.
 pub(crate) fn inherits(variable: &std::ffi::OsStr) -> bool {
     let own = ["PATH", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM"];
-    let lists = [
-        &own[..],
-        &vmrun_workspace::LOGIN_VARIABLES,
-        &vmrun_gateway::Proxies::VARIABLES,
-        &crate::network::CA_VARIABLES,
-        &crate::desktop::VARIABLES,
-    ];
+    let lists =
+        [&own[..], &vmrun_workspace::LOGIN_VARIABLES, &vmrun_gateway::Proxies::VARIABLES, &crate::desktop::VARIABLES];
     lists.into_iter().flatten().any(|name| variable == *name)
 }
 
@@ -80,8 +75,9 @@ pub(crate) struct Manner {
     pub headless: bool,
     /// This run is what the sandbox is for, so its account and its output replace the last one's.
     pub is_main: bool,
-    /// It was started for another command of vmrun's, so it has no time limit and publishes no port.
+    /// It was started for another command of vmrun's, so it publishes no port.
     pub is_errand: bool,
+    pub has_time_limit: bool,
     /// The user's newer work is merged in before the command runs.
     pub sync_first: bool,
     /// A subscription pays for the model.

@@ -19,6 +19,7 @@ use crate::state::{Record, Sandbox};
 use crate::{lock, stored};
 
 pub struct Run {
+    pub folders: crate::Folders,
     pub sandbox: Sandbox,
     pub guest: Link,
     pub network: Network,

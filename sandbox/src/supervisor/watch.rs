@@ -69,7 +69,7 @@ impl<'a> Watch<'a> {
 
     /// The exit is an error only if the machine failed by itself.
     pub fn until_end(&mut self) -> (Ending, Result<Exit>) {
-        let limit = self.settings.timeout.filter(|_| !self.manner.is_errand).map(|span| span.0);
+        let limit = self.settings.timeout.filter(|_| self.manner.has_time_limit).map(|span| span.0);
         // This holds even if the command ends in time and the guest then drags its last save out.
         limit.inspect(|&limit| self.run.guest.kill_after(limit + MACHINE_GRACE));
         let started = Instant::now();

@@ -77,10 +77,11 @@ fn an_approved_devcontainer_runs_its_image_as_its_user_at_its_folder() {
 
     drop(registry);
     let more = r#", // more
-        "initializeCommand": "touch ~/marker", "postCreateCommand": {"a": ["touch", "made"]}, "postStartCommand": "echo started",
+        "initializeCommand": "touch ~/marker", "postCreateCommand": {"a": ["touch", "made"], "b": "echo started"},
+        "postStartCommand": "touch /tmp/up; sleep 9999",
         "remoteEnv": {"MORE": "${containerEnv:NODE_VERSION}-${localEnv:HOME}"},}"#;
     approve(&format!("{}{more}", &file[..file.len() - 1]));
-    let shared = user.inside(&["--share"], "pwd; echo $MORE");
+    let shared = user.inside(&["--share"], "pwd; echo $MORE; until test -e /tmp/up; do sleep 0.1; done");
     assert_eq!(
         (shared.ok(), user.shell("ls made; ls ~ | grep -c marker || true")),
         ("/workspace\n22-".into(), "made\n0".into())

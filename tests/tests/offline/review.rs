@@ -30,7 +30,9 @@ fn p4_a_pull_request_runs_with_nothing_of_the_users_and_leaves_nothing_but_its_r
     let (allowed, other) = (Mock::saying("github.com", "download\n"), Mock::saying("other.test", "leaked"));
     user.route("github.com", &allowed);
     user.route("other.test", &other);
-    user.configure("net = 'open'\nenv = {MINE = 'canary'}\n[setup]\nsteps = ['cp notes.txt ~/set-up-saw']");
+    user.configure(
+        "net = 'open'\nallow = ['other.test']\nenv = {MINE = 'canary'}\n[setup]\nsteps = ['cp notes.txt ~/set-up-saw']",
+    );
     user.shell("echo canary > draft.txt");
     let state = "git for-each-ref; git count-objects -v; git status --short; ls .git; grep -lF \"$PWD\" $XDG_CACHE_HOME/vmrun/records/* || true";
     let before = user.shell(state);

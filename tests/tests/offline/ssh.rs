@@ -11,6 +11,7 @@ fn ssh_scp_rsync_and_local_forwarding_work_and_nothing_of_the_hosts_is_forwarded
     let script = r#"cd; ssh() { command ssh -F ssh_config "$@"; }
         head -c 3000000 /dev/urandom > blob
         scp -qF ssh_config blob box.vmrun:there; rsync -e 'ssh -F ssh_config' box.vmrun:there back; cmp blob back
+        cat blob blob blob blob > more; ssh box.vmrun cat < more | (sleep 1; cmp - more)
         eval "$(ssh-agent)" >/dev/null; trap 'kill $SSH_AGENT_PID' EXIT
         ssh -A box.vmrun 'echo "$(whoami) ${SSH_AUTH_SOCK:-no agent}"; exit 7' || echo $?
         ssh -o ExitOnForwardFailure=yes -R 9000:localhost:9 box.vmrun true 2>/dev/null || echo no remote port

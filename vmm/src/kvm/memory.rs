@@ -17,7 +17,7 @@ use super::x86;
 use crate::{Doing, Error, GuestRam};
 
 pub const HUGE_PAGE_BYTES: usize = 2 << 20;
-const PAGE_BYTES: usize = 4096;
+pub const PAGE_BYTES: usize = 4096;
 const PROTECTION: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const FLAGS: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 
@@ -100,6 +100,15 @@ pub fn release(ram: &GuestRam, range: Range) {
     if let Ok(address) = host_address(ram, range) {
         // SAFETY: the range is the guest's memory, whose contents may change at any time, and it stays mapped.
         let _ = unsafe { madvise(address, range.1, Advice::LinuxDontNeed) };
+    }
+}
+
+/// Gives the process its own copy of each page of a range, as a write would.
+#[allow(unsafe_code)]
+pub fn populate(ram: &GuestRam, range: Range) {
+    if let Ok(address) = host_address(ram, range) {
+        // SAFETY: the range is the guest's memory, and this changes none of its contents.
+        let _ = unsafe { madvise(address, range.1, Advice::LinuxPopulateWrite) };
     }
 }
 

@@ -5,6 +5,7 @@ mod memory;
 mod mmio;
 mod template;
 mod vcpu;
+mod warm;
 mod x86;
 
 use std::io::Write;
@@ -16,6 +17,7 @@ use self::memory::Memory;
 use self::mmio::Transport;
 pub use self::template::{Restorer, Templater};
 use self::vcpu::Bus;
+pub use self::warm::{Recorder, WarmPages};
 use crate::device::Slot;
 use crate::device::balloon::Balloon;
 use crate::device::block::Block;

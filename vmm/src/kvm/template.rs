@@ -13,7 +13,7 @@ use std::thread;
 use serde::{Deserialize, Serialize};
 
 use super::mmio::SavedTransport;
-use super::{Machine, image, memory, vcpu, x86};
+use super::{Machine, Recorder, WarmPages, image, memory, vcpu, x86};
 use crate::device::block::Block;
 use crate::share::Shares;
 use crate::{Doing, Error, Spec, VsockChannels};
@@ -90,9 +90,13 @@ impl Restorer {
         Ok(Self { machine: Machine::build(spec, Block::open, vsock, shares, console)?, template })
     }
 
+    pub fn recorder(&self) -> Result<Recorder, Error> {
+        Recorder::new(&self.machine.memory)
+    }
+
     /// `key` stands for all that the guest depends on and that cannot be checked here, such as its kernel. CPUID is
     /// never taken from the template, and its queues go through the same checks as a driver's.
-    pub fn restore(self, key: &str) -> Result<Machine, Error> {
+    pub fn restore(self, key: &str, warm: &WarmPages) -> Result<Machine, Error> {
         let Self { machine, template } = self;
         let saved: Saved = image::read(&template, &machine.memory.ram)?;
         if saved.key != key
@@ -105,6 +109,7 @@ impl Restorer {
             return Err(Error::BadTemplate("it is from another CPU"));
         }
         saved.processors.restore(&machine.vm, &machine.vcpus)?;
+        warm.map(&machine.memory, &machine.vcpus[0]);
         machine.bus.ports.restore(saved.ports)?;
         machine.bus.devices().zip(saved.devices).try_for_each(|(mut device, saved)| device.restore(saved))?;
         Ok(machine)

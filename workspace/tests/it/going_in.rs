@@ -107,6 +107,7 @@ fn an_ignored_path_goes_in_when_asked_and_a_hidden_one_stays_out() {
     let selection = |hide: &str| Selection {
         include: vec!["build".into(), ".env".into()],
         hide: vec!["*.csv".into(), hide.into()],
+        ..Selection::default()
     };
     let mut sandbox = world.start_with(selection("data")).unwrap();
     assert_eq!(
