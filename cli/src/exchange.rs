@@ -33,7 +33,7 @@ pub fn diff(sandbox: &Handle, stat: bool, as_json: bool) -> Result<u8> {
         }
         let mut stdout = anstream::stdout();
         BufReader::new(output).split(b'\n').try_for_each(|line| {
-            let line = String::from_utf8_lossy(&line?).split('\t').map(say::inert).collect::<Vec<_>>().join("\t");
+            let line = say::inert_line(&String::from_utf8_lossy(&line?));
             let colour =
                 [('+', anstyle::AnsiColor::Green), ('-', anstyle::AnsiColor::Red), ('@', anstyle::AnsiColor::Cyan)];
             let style = colour

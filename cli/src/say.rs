@@ -26,6 +26,11 @@ pub fn inert(text: &str) -> String {
         .collect()
 }
 
+/// The same for a line of a file, whose tabs stay.
+pub fn inert_line(line: &str) -> String {
+    line.split('\t').map(inert).collect::<Vec<_>>().join("\t")
+}
+
 pub fn note(text: &str) {
     print(LABEL, "vmrun:", &inert(text));
 }

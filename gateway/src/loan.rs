@@ -8,7 +8,7 @@ use crate::request::METHOD_OVERRIDES;
 use crate::{BoxError, Host, Rule, Secret};
 
 /// Where services take a caller's identity.
-const IDENTITY_HEADERS: [&str; 10] = [
+pub(crate) const IDENTITY_HEADERS: [&str; 10] = [
     "api-key",
     "authorization",
     "cookie",

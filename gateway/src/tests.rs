@@ -2,6 +2,7 @@
 
 mod changing;
 mod fuzzing;
+mod hostile;
 mod lending;
 mod passing;
 

@@ -62,6 +62,12 @@ fn replay(path: &Path, (seconds, nanoseconds): (i64, u32)) {
         |path| statx(CWD, path, AtFlags::STATX_FORCE_SYNC | AtFlags::SYMLINK_NOFOLLOW, StatxFlags::BASIC_STATS);
     let _ = refresh(folder);
     let changed = if refresh(path).is_ok() { path } else { folder };
+    // An edit can keep both the size and the time, as `cp -p` does.
+    if let Some(file) =
+        path.symlink_metadata().is_ok_and(|found| found.is_file()).then(|| std::fs::File::open(path).ok()).flatten()
+    {
+        let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
+    }
     // Setting only the modification time raises `IN_MODIFY`. The server knows this time, and ignores it.
     let last_modification = Timespec { tv_sec: seconds, tv_nsec: nanoseconds.into() };
     let times = Timestamps { last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT }, last_modification };

@@ -54,10 +54,14 @@ pub struct Advice {
 }
 
 fn advise(message: impl Into<String>, hint: impl Into<String>) -> anyhow::Error {
-    Advice { message: message.into(), hint: hint.into() }.into()
+    Advice::new(message, hint).into()
 }
 
 impl Advice {
+    fn new(message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self { message: message.into(), hint: hint.into() }
+    }
+
     /// Any error as its chain of causes, with the next step if it has one.
     pub fn of(error: &anyhow::Error) -> Self {
         let hint = error.downcast_ref::<Self>().map(|advice| advice.hint.clone());

@@ -101,7 +101,9 @@ impl Shared {
     pub(crate) fn mount(mount: &Mount, folders: &Folders, shadow: PathBuf) -> Result<Self> {
         let source =
             mount.source.strip_prefix("~/").map_or_else(|| mount.source.clone().into(), |rest| folders.home.join(rest));
-        let folder = source.canonicalize().with_context(|| format!("cannot share {}", source.display()))?;
+        let folder = source.canonicalize().with_context(|| {
+            crate::Advice::new(format!("cannot share {}", source.display()), "correct --mount, or make the folder")
+        })?;
         let target = mount.target.as_ref().map_or_else(|| folder.clone(), PathBuf::from);
         if target.parent().is_none()
             || SYSTEM_FOLDERS.iter().any(|system| target.starts_with(system) || Path::new(system).starts_with(&target))

@@ -44,6 +44,12 @@ impl Process {
         status(self.id, field)
     }
 
+    /// What its descriptors lead to. It is empty for a process that lets nobody look.
+    pub fn descriptors(&self) -> Vec<String> {
+        let entries = fs::read_dir(format!("/proc/{}/fd", self.id)).into_iter().flatten().flatten();
+        entries.filter_map(|entry| Some(fs::read_link(entry.path()).ok()?.display().to_string())).collect()
+    }
+
     pub fn is_gone(&self) -> bool {
         self.status("State").is_none_or(|state| state.starts_with('Z'))
     }

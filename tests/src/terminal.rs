@@ -91,6 +91,12 @@ impl Terminal {
         tcgetattr(&self.master).unwrap().local_modes.contains(LocalModes::ECHO)
     }
 
+    /// How many typed bytes the next program on this terminal would read.
+    pub fn unread_input(&self) -> u64 {
+        let slave = ioctl_tiocgptpeer(&self.master, OpenptFlags::RDWR | OpenptFlags::NOCTTY).unwrap();
+        rustix::io::ioctl_fionread(slave).unwrap()
+    }
+
     pub fn is_raw(&self) -> bool {
         !tcgetattr(&self.master).unwrap().local_modes.contains(LocalModes::ICANON)
     }

@@ -10,8 +10,7 @@ const CHART: (f64, f64) = (800.0, 160.0);
 
 /// As [`say::inert`], for text of several lines.
 fn plain(text: &str) -> String {
-    let line = |line: &str| line.split('\t').map(say::inert).collect::<Vec<_>>().join("\t");
-    text.lines().map(line).collect::<Vec<_>>().join("\n")
+    text.lines().map(say::inert_line).collect::<Vec<_>>().join("\n")
 }
 
 pub fn of(report: &Report) -> Markup {

@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use flate2::read::MultiGzDecoder;
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use http_body_util::LengthLimitError;
 use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Format, Model};
-use crate::{Body, BoxError, Refusal};
+use crate::loan::IDENTITY_HEADERS;
+use crate::request::METHOD_OVERRIDES;
+use crate::{Body, BoxError, Refusal, read_whole};
 
 /// Anthropic's own limit is 32 MB.
 const MAX_BODY_BYTES: usize = 40 << 20;
@@ -21,21 +23,17 @@ const MAX_ZSTD_WINDOW_LOG: u32 = 24;
 /// A guest that stalls must not keep the few places for bodies for ever.
 const READ_TIME: Duration = Duration::from_secs(300);
 
-const IDENTITY_HEADERS: [&str; 11] = [
+/// What the providers take beside the usual ones.
+const ACCOUNT_HEADERS: [&str; 6] = [
     "anthropic-workspace-id",
-    "api-key",
-    "authorization",
     "chatgpt-account-id",
-    "cookie",
     "openai-organization",
     "openai-project",
     "x-amz-sso-bearer",
-    "x-api-key",
-    "x-goog-api-key",
     "x-goog-user-project",
 ];
 
-const DROPPED_HEADERS: [&str; 11] = [
+const DROPPED_HEADERS: [&str; 8] = [
     // These describe the body as it came.
     "content-encoding",
     "content-length",
@@ -43,10 +41,6 @@ const DROPPED_HEADERS: [&str; 11] = [
     // These could split an echo of the credential past the mask.
     "range",
     "te",
-    // These would make it another request.
-    "x-http-method",
-    "x-http-method-override",
-    "x-method-override",
     // These ask for a reply without some fields, which could be the usage.
     "x-codex-exclude",
     "x-codex-exclude-stream-fields",
@@ -67,8 +61,7 @@ impl AsRef<[u8]> for Held {
 
 /// Gives the decoded body. That is what is sent on, so that the provider cannot find anything else in the encoded one.
 pub async fn read_body(head: &Parts, body: Body, permit: OwnedSemaphorePermit) -> Result<Bytes, BoxError> {
-    let limited: Body = Limited::new(body, MAX_BODY_BYTES).boxed_unsync();
-    let bytes = match tokio::time::timeout(READ_TIME, limited.collect()).await? {
+    let bytes = match tokio::time::timeout(READ_TIME, read_whole(body, MAX_BODY_BYTES)).await? {
         Ok(collected) => collected.to_bytes(),
         Err(error) if error.is::<LengthLimitError>() => return Err(too_large().into()),
         Err(error) => return Err(error),
@@ -102,7 +95,7 @@ fn too_large() -> Refusal {
 pub fn head(model: &Model, head: &mut Parts, has_body: bool) -> Result<(), BoxError> {
     keep_listed_query(head, &model.query)?;
     let headers = &mut head.headers;
-    for name in DROPPED_HEADERS {
+    for name in DROPPED_HEADERS.into_iter().chain(METHOD_OVERRIDES) {
         headers.remove(name);
     }
     headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
@@ -113,7 +106,7 @@ pub fn head(model: &Model, head: &mut Parts, has_body: bool) -> Result<(), BoxEr
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(json));
     }
     let Some(credential) = &model.credential else { return Ok(()) };
-    for name in IDENTITY_HEADERS {
+    for name in IDENTITY_HEADERS.into_iter().chain(ACCOUNT_HEADERS) {
         headers.remove(name);
     }
     for (name, value) in &credential.account {

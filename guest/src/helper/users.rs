@@ -1,7 +1,7 @@
 //! Chooses the user of an image. All but root get the number that projects' files have, much as the devcontainer
 //! specification's `updateRemoteUserUID` gives them the host's.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use vmrun_protocol::{USER_HOME, USER_ID, USER_NAME};
 
 const NAME: usize = 0;
@@ -34,9 +34,13 @@ pub fn choose(passwd: &str, wanted: &str) -> Result<Chosen> {
     let found = find(if is_number { ID } else { NAME }, key).or(find(NAME, USER_NAME).filter(|_| is_number));
     let mut user = match found {
         Some(index) => users.remove(index),
-        None => is_number
-            .then(|| split(&format!("{USER_NAME}:x:{key}:{key}::{USER_HOME}:/bin/bash")))
-            .with_context(|| format!("the image has no user {wanted}"))?,
+        None if is_number => split(&format!("{USER_NAME}:x:{key}:{key}::{USER_HOME}:/bin/bash")),
+        // A devcontainer's feature would have made this one.
+        None => {
+            let is_plain = wanted.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
+            ensure!(is_plain, "the image has no user {wanted}");
+            split(&format!("{wanted}:x:{usual}:{usual}::/home/{wanted}:/bin/bash"))
+        }
     };
     let former_id = user[ID].parse().context("the image's /etc/passwd cannot be read")?;
     let id = if former_id == 0 { 0 } else { USER_ID };
@@ -65,7 +69,8 @@ mod tests {
         assert_eq!(line(PASSWD, "app:app"), ("app:x:1000:1000::/home/agent:/bin/false".into(), 999));
         assert_eq!(line(PASSWD, "65532"), ("agent:x:1000:1000::/home/agent:/bin/bash".into(), 65532));
         assert_eq!(line("", "root"), ("root:x:0:0::/root:/bin/sh".into(), 0));
-        assert_eq!(choose(PASSWD, "vscode").unwrap_err().to_string(), "the image has no user vscode");
+        assert_eq!(line(PASSWD, "vscode"), ("vscode:x:1000:1000::/home/vscode:/bin/bash".into(), 1000));
+        assert_eq!(choose(PASSWD, "../a").unwrap_err().to_string(), "the image has no user ../a");
     }
 
     proptest! {

@@ -56,7 +56,7 @@ pub fn users_login(folder: &Path, registry: &str) -> Result<Option<Login>, Error
         config.cred_helpers.get(server).or(config.creds_store.as_ref()).filter(|name| !name.is_empty())
     {
         // A helper that is locked or missing must not stand in the way of a public image.
-        return Ok(ask(helper, server).ok());
+        return Ok(ask(helper, server).ok().filter(|login| !login.secret.is_empty()));
     }
     let Some((_, stored)) = config.auths.into_iter().find(|(key, _)| host(key) == host(server)) else {
         return Ok(None);

@@ -227,7 +227,7 @@ fn read_file(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
 fn read_settings(path: &Path, is_toml: bool) -> Option<Value> {
     let text = String::from_utf8(read_file(path, MAX_SETTINGS_BYTES).ok()?).ok()?;
     let text = text.trim_start_matches('\u{feff}');
-    if is_toml { toml::from_str(text).ok() } else { json5::from_str(text).ok() }
+    if is_toml { toml::from_str(text).ok() } else { jsonc_parser::parse_to_serde_value(text, &Default::default()).ok() }
 }
 
 fn missing_keys(theirs: &Value, ours: &Value) -> Vec<String> {

@@ -39,7 +39,9 @@ impl Images<'_> {
                 _ => None,
             };
             let from = match (source, &dockerfile) {
-                (ImageSource::Archive(path), _) => file_identity(path)?,
+                (ImageSource::Archive(path), _) => file_identity(path).with_context(|| {
+                    crate::Advice::new("cannot read it", "correct the path, or make the file with `docker save`")
+                })?,
                 (_, dockerfile) => dockerfile.as_ref().map(|file| file.identity.clone()).unwrap_or_default(),
             };
             let (name, recipe) = (format!("{source} {:?}", self.settings.user), recipe::finish_image(""));

@@ -85,6 +85,7 @@ impl Images<'_> {
                 },
             )
         };
-        adopt().with_context(|| format!("cannot use the kernel {}", path.display()))
+        let hint = "give --kernel a Linux kernel for x86-64, such as the one that kernels/build.sh makes";
+        adopt().with_context(|| crate::Advice::new(format!("cannot use the kernel {}", path.display()), hint))
     }
 }

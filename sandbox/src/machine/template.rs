@@ -34,6 +34,11 @@ pub struct Template {
 impl Template {
     /// The template for a machine, whether or not it exists. Gives `None` while there is no point in trying.
     pub fn find(folder: &Path, spec: &Spec, initramfs: &[PathBuf], has_shares: bool) -> io::Result<Option<Self>> {
+        // Another host with the same home folder could delete a template that is this one's guests' memory.
+        let place = folder.ancestors().find_map(|path| rustix::fs::statfs(path).ok());
+        if place.is_some_and(|found| found.f_type == rustix::fs::NFS_SUPER_MAGIC) {
+            return Ok(None);
+        }
         let mapped = spec.disks.iter().filter(|disk| disk.access == Access::Mapped).map(|disk| &*disk.path);
         let files = [Path::new("/proc/self/exe"), &spec.kernel].into_iter().chain(initramfs.iter().map(|part| &**part));
         // Sandboxes hold hard links to these, so a file is known by its inode and not by its name.

@@ -232,7 +232,13 @@ impl Start<'_> {
     }
 
     fn access(&self, settings: &Settings) -> Result<Access> {
-        let Some(agent) = &self.agent else { return Ok(Access::default()) };
+        let Some(agent) = &self.agent else {
+            if self.wish.flags.budget.is_some() && !settings.secret.is_empty() {
+                let message = "--budget meters an agent's model, and cannot see what a --secret is used for";
+                return Err(advise(message, "leave it out, and limit the run with --timeout"));
+            }
+            return Ok(Access::default());
+        };
         let secrets = crate::secrets::Secrets::of(&self.folders);
         let failure = std::cell::Cell::new(Ok(()));
         let look_up = |name: &str| secrets.find(name).map_err(|error| failure.set(Err(error))).ok().flatten();

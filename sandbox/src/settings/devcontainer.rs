@@ -94,15 +94,16 @@ pub fn read(path: &Path, bytes: &[u8], root: &Path) -> Result<(Settings, Vec<Str
         .iter()
         .chain(file.remote_env.iter().filter_map(|(name, value)| Some((name, value.as_ref()?))));
     for (name, value) in given {
-        let filled = filler.fill(value);
-        if !filled.is_empty() || value.is_empty() {
+        if let Some(filled) = filler.value(value) {
             filler.known.insert(name.clone(), filled);
         }
     }
     filler.known.retain(|name, _| file.remote_env.get(name).is_none_or(Option::is_some));
 
     let image = match (file.build.dockerfile.or(file.docker_file), &file.image) {
-        (Some(name), _) => Some(ImageSource::Dockerfile(crate::exchange::tidied(&path.with_file_name(name)))),
+        (Some(name), _) => {
+            Some(ImageSource::Dockerfile(crate::exchange::tidied(&path.with_file_name(filler.fill(&name)))))
+        }
         (_, Some(name)) => Some(ImageSource::Registry(filler.fill(name).parse().map_err(|what: String| {
             mistake(path, bytes, String::from_utf8_lossy(bytes).find("\"image\"").unwrap_or(0), &what)
         })?)),
@@ -110,16 +111,17 @@ pub fn read(path: &Path, bytes: &[u8], root: &Path) -> Result<(Settings, Vec<Str
     };
     let build = matches!(image, Some(ImageSource::Dockerfile(_))).then(|| Build {
         context: Some(crate::exchange::tidied(
-            &path.with_file_name(file.build.context.or(file.context).unwrap_or(".".into())),
+            &path.with_file_name(filler.fill(&file.build.context.or(file.context).unwrap_or(".".into()))),
         )),
-        args: file.build.args.iter().map(|(name, value)| (name.clone(), filler.fill(value))).collect(),
-        target: file.build.target,
+        args: file.build.args.iter().filter_map(|(name, value)| Some((name.clone(), filler.value(value)?))).collect(),
+        target: file.build.target.map(|target| filler.fill(&target)),
     });
     let is_docker =
         |feature: &&String| feature.contains("/docker-in-docker") || feature.contains("/docker-outside-of-docker");
     let (docker, others): (Vec<_>, Vec<_>) = file.features.keys().partition(is_docker);
     filler.remarks.extend(others.iter().map(|feature| format!("the feature {feature}")));
     let publish = file.forward_ports.iter().filter_map(|port| filler.port(port)).collect();
+    let user = image.as_ref().map(|_| filler.fill(&file.remote_user.or(file.container_user).unwrap_or_default()));
     let mut scripts = |hooks: &[Option<Hook>]| {
         hooks.iter().flatten().map(|hook| enter.clone() + &hook.script(&mut |text| filler.fill(text))).collect()
     };
@@ -127,7 +129,7 @@ pub fn read(path: &Path, bytes: &[u8], root: &Path) -> Result<(Settings, Vec<Str
         on_create: scripts(&[file.on_create_command, file.update_content_command, file.post_create_command]),
         // Editors do not wait for these, so they are often servers.
         background: scripts(&[file.post_start_command, file.post_attach_command]),
-        user: image.as_ref().map(|_| file.remote_user.or(file.container_user).unwrap_or_default()),
+        user,
         docker: (!docker.is_empty()).then_some(true),
         workspace_folder: Some(place.into()),
         env: filler.known,
@@ -178,6 +180,11 @@ impl Filler<'_> {
             }
             _ => None,
         })
+    }
+
+    /// A value that was only a variable of the host's is left unset, so that the image's default holds.
+    fn value(&mut self, text: &str) -> Option<String> {
+        Some(self.fill(text)).filter(|filled| !filled.is_empty() || text.is_empty())
     }
 
     fn mount_target(&mut self, mount: &str) -> Option<String> {

@@ -278,7 +278,19 @@ fn parse_json<T: serde::de::DeserializeOwned>(path: &Path, bytes: &[u8]) -> Resu
 
 fn mistake(path: &Path, bytes: &[u8], offset: usize, what: &str) -> anyhow::Error {
     let line = bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count() + 1;
-    advise(format!("{}, line {line}: {what}", path.display()), "correct or remove that line")
+    let (what, hint) = match likely_key(what) {
+        Some((what, key)) => (what, format!("did you mean `{key}`?")),
+        None => (what, "correct or remove that line".into()),
+    };
+    advise(format!("{}, line {line}: {what}", path.display()), hint)
+}
+
+/// serde lists all keys after one that it does not know. This gives its words without them, and the key that is near.
+fn likely_key(message: &str) -> Option<(&str, &str)> {
+    let (what, known) = message.split_once(", expected ")?;
+    let typed = what.strip_prefix("unknown field `")?.strip_suffix('`')?;
+    let distances = known.split('`').skip(1).step_by(2).map(|key| (strsim::osa_distance(typed, key), key));
+    distances.min().filter(|&(distance, _)| distance <= 2).map(|(_, key)| (what, key))
 }
 
 fn joined<T: PartialEq>(first: Vec<T>, second: Vec<T>) -> Vec<T> {

@@ -137,7 +137,7 @@ fn answer(connection: UnixStream, run: &OnceLock<Arc<Run>>) -> Result<()> {
             );
             Ok(frame::write(&connection, &Report::Finished(Summary::new(&run.sandbox.name, exit).into()))?)
         }
-        Order::Save => reply(&connection, run.with_workspace(|workspace| Ok(workspace.save(guest).map(drop)?))),
+        Order::Save => reply(&connection, run.save()),
         Order::Return => {
             let branch = run.branch()?;
             let returned =

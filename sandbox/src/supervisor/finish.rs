@@ -5,8 +5,8 @@ use vmrun_protocol::Request;
 use vmrun_protocol::process::{Command, Exit, Runner, Streams};
 use vmrun_workspace::{Returned, Workspace};
 
+use super::Summary;
 use super::run::{Closed, Run};
-use super::{Manner, Summary};
 use crate::account::{Account, Ending};
 use crate::machine::Machine;
 use crate::shares::Shared;
@@ -16,14 +16,7 @@ use crate::{Advice, Results, checkpoint, lock, since_epoch, timing};
 /// Of each list whose length the guest chooses.
 const MAX_LISTED: usize = 200;
 
-pub fn finish(
-    run: &Run,
-    machine: Machine,
-    manner: Manner,
-    wanted: &[Results],
-    ending: Ending,
-    exit: Result<Exit>,
-) -> Result<Summary> {
+pub fn finish(run: &Run, machine: Machine, wanted: &[Results], ending: Ending, exit: Result<Exit>) -> Result<Summary> {
     timing::mark("run the command");
     run.network.stop();
     run.ports.close();
@@ -40,7 +33,7 @@ pub fn finish(
     let (results, is_review) = (wanted.iter().map(copy).collect(), workspace.state.review.is_some());
     let printed = run.console.last_words();
     let last_message = if printed.is_empty() && stuck.is_none() { recorded_message(run) } else { printed };
-    let is_wanted = manner.keep || run.console.was_detached() || checkpoint::any_in(run.sandbox.folder());
+    let is_wanted = run.manner.keep || run.console.was_detached() || checkpoint::any_in(run.sandbox.folder());
     // Signing can take its time, and the machine may be under a deadline. So it stops first if it is sure to be kept.
     let mut machine = exit.is_ok().then_some(machine);
     let flushed = machine.take_if(|_| is_wanted).map(Machine::power_off);
@@ -79,7 +72,7 @@ pub fn finish(
         error: summary.exit.as_ref().err().map(|advice| advice.message.clone()),
         ..account
     };
-    if kept && manner.is_main {
+    if kept && run.manner.is_main {
         run.write_account(&account);
     }
     timing::mark("stop the sandbox");

@@ -18,7 +18,7 @@ use super::console::{self, Console};
 use super::finish::finish;
 use super::run::{Closed, Happening, Progress, Run};
 use super::watch::{self, Watch};
-use super::{Launch, Manner, Report, Summary, control, git, ports};
+use super::{Launch, Report, Summary, control, git, ports};
 use crate::account::{Account, Ending, Spend};
 use crate::desktop::Notifier;
 use crate::log::{self, Log};
@@ -61,6 +61,7 @@ pub fn live(sandbox: Sandbox, mut launch: Launch, terminal: UnixStream) -> Resul
         record: Some(record).into(),
         happenings: sender,
         last_message,
+        manner,
         folders,
         sandbox,
         network,
@@ -71,8 +72,8 @@ pub fn live(sandbox: Sandbox, mut launch: Launch, terminal: UnixStream) -> Resul
     let synced = manner.sync_first.then(|| run.with_workspace(|workspace| Ok(workspace.sync(&run.guest)?)));
     let notifier = Notifier { name: run.sandbox.name.clone(), command: settings.notify.clone() };
     let after_limit = after_limit.map(|arguments| Command { arguments, ..run.command.clone() });
-    let mut watch = Watch::new(&run, &happenings, &settings, manner, &notifier, after_limit);
-    let (ending, exit) = match begin(&run, &settings, manner, before, mirror, terminal.try_clone()?) {
+    let mut watch = Watch::new(&run, &happenings, &settings, &notifier, after_limit);
+    let (ending, exit) = match begin(&run, &settings, before, mirror, terminal.try_clone()?) {
         Ok(()) => {
             let _ = slot.set(run.clone());
             watch.until_end()
@@ -86,7 +87,7 @@ pub fn live(sandbox: Sandbox, mut launch: Launch, terminal: UnixStream) -> Resul
     let for_telling = run.clone();
     let telling = thread::spawn(move || for_telling.console.tell(&Report::Ended));
     let exit = exit.map_err(|error| machine.explain(error));
-    let mut summary = finish(&run, machine, manner, &results, ending, exit)?;
+    let mut summary = finish(&run, machine, &results, ending, exit)?;
     (summary.agent, summary.synced) = (agent, synced.map(|result| result.map_err(|error| Advice::of(&error))));
     // The lock goes before the terminal hears, so that the next command finds the sandbox stopped.
     run.sandbox.release();
@@ -196,7 +197,6 @@ fn boot(sandbox: &Sandbox, launch: &mut Launch, hear: impl Fn(Heard) + Send + 's
 fn begin(
     run: &Arc<Run>,
     settings: &Settings,
-    manner: Manner,
     before: Option<String>,
     mirror: Option<vmrun_workspace::Mirror>,
     terminal: UnixStream,
@@ -220,6 +220,7 @@ fn begin(
         let (first, may_push) = (run.guest.send(&Request::AcceptGit)?, settings.allow_push == Some(true));
         spawn(Box::new(move |run| git::Service { run, mirror, may_push }.serve(first)))?;
     }
+    let manner = run.manner;
     if manner.is_main && manner.keep {
         run.write_account(&run.account());
     }
@@ -235,7 +236,7 @@ fn begin(
         true => drop(frame::write(terminal, &Report::Started { streams, published: run.ports.list() })),
         false => console::attach(run, terminal, None)?,
     }
-    spawn(Box::new(move |run| drop(run.happenings.send(Happening::Exited(run.console.pass_output(&connection))))))?;
+    run.follow(connection)?;
     let interval = settings.save_interval();
     spawn(Box::new(move |run| keep_saving(run, interval)))?;
     Ok(spawn(Box::new(|run| drop(tell_time(run))))?)
@@ -245,7 +246,7 @@ fn keep_saving(run: &Run, interval: Duration) {
     loop {
         thread::sleep(interval);
         // A save can fail because the agent is in the middle of something. The one at the end is reported.
-        if run.with_workspace(|workspace| Ok(workspace.save(&run.guest)?)).is_err_and(|error| error.is::<Closed>()) {
+        if run.save().is_err_and(|error| error.is::<Closed>()) {
             return;
         }
     }

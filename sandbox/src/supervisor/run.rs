@@ -1,7 +1,9 @@
 //! What the threads of a running sandbox share.
 
+use std::os::unix::net::UnixStream;
 use std::sync::mpsc::SyncSender;
 use std::sync::{Arc, Mutex};
+use std::thread;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -9,6 +11,7 @@ use vmrun_gateway::Event;
 use vmrun_protocol::process::{Command, Exit};
 use vmrun_workspace::Workspace;
 
+use super::Manner;
 use super::console::Console;
 use super::ports::Ports;
 use crate::account::{self, Account, Ending};
@@ -21,6 +24,7 @@ use crate::{lock, stored};
 pub struct Run {
     pub folders: crate::Folders,
     pub sandbox: Sandbox,
+    pub manner: Manner,
     pub guest: Link,
     pub network: Network,
     pub console: Console,
@@ -67,6 +71,17 @@ impl Run {
         let workspace = workspace.as_mut().ok_or(Closed)?;
         let result = action(workspace);
         self.change_record(|record| record.workspace = workspace.state.clone()).and(result)
+    }
+
+    pub fn save(&self) -> Result<()> {
+        self.with_workspace(|workspace| Ok(workspace.save(&self.guest).map(drop)?))
+    }
+
+    /// Passes a command's output on until it ends, and then tells the watch.
+    pub fn follow(self: &Arc<Self>, connection: UnixStream) -> Result<()> {
+        let run = self.clone();
+        let pass = move || drop(run.happenings.send(Happening::Exited(run.console.pass_output(&connection))));
+        Ok(thread::Builder::new().spawn(pass).map(drop)?)
     }
 
     fn change_record(&self, change: impl FnOnce(&mut Record)) -> Result<()> {

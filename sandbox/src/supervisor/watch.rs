@@ -11,7 +11,6 @@ use vmrun_gateway::policy::Policy;
 use vmrun_gateway::{Event, Outcome, Refusal, Remedy};
 use vmrun_protocol::process::{Command, Exit, Input};
 
-use super::Manner;
 use super::run::{Happening, Run};
 use crate::account::Ending;
 use crate::choices::RuleChange;
@@ -32,7 +31,6 @@ pub struct Watch<'a> {
     run: &'a Arc<Run>,
     happenings: &'a Receiver<Happening>,
     settings: &'a Settings,
-    manner: Manner,
     notifier: &'a Notifier,
     after_limit: Option<Command>,
     /// No command runs, until this time in seconds since 1970.
@@ -48,7 +46,6 @@ impl<'a> Watch<'a> {
         run: &'a Arc<Run>,
         happenings: &'a Receiver<Happening>,
         settings: &'a Settings,
-        manner: Manner,
         notifier: &'a Notifier,
         after_limit: Option<Command>,
     ) -> Self {
@@ -57,7 +54,6 @@ impl<'a> Watch<'a> {
             run,
             happenings,
             settings,
-            manner,
             notifier,
             after_limit,
             resumes_at,
@@ -69,7 +65,7 @@ impl<'a> Watch<'a> {
 
     /// The exit is an error only if the machine failed by itself.
     pub fn until_end(&mut self) -> (Ending, Result<Exit>) {
-        let limit = self.settings.timeout.filter(|_| self.manner.has_time_limit).map(|span| span.0);
+        let limit = self.settings.timeout.filter(|_| self.run.manner.has_time_limit).map(|span| span.0);
         // This holds even if the command ends in time and the guest then drags its last save out.
         limit.inspect(|&limit| self.run.guest.kill_after(limit + MACHINE_GRACE));
         let started = Instant::now();
@@ -105,7 +101,7 @@ impl<'a> Watch<'a> {
     fn look_around(&mut self) {
         let run = self.run;
         let active_at = run.console.active_at().max(lock(&run.progress).active_at);
-        let is_unattended = self.manner.outlives_caller && (self.manner.headless || !run.console.has_person());
+        let is_unattended = self.run.manner.outlives_caller && (self.run.manner.headless || !run.console.has_person());
         let is_stalled =
             is_unattended && self.resumes_at.is_none() && active_at.elapsed() >= self.settings.stall_time();
         if is_stalled && self.stalled_since != Some(active_at) {
@@ -113,13 +109,13 @@ impl<'a> Watch<'a> {
             self.incident("stall", format!("no output and no request for {}", Span(self.settings.stall_time())));
         }
         // A screen that has long been still is waiting for its user, and no reason to stay awake.
-        if !is_unattended || is_stalled && !self.manner.headless && run.command.streams.interactive() {
+        if !is_unattended || is_stalled && !self.run.manner.headless && run.command.streams.interactive() {
             self.awake = None;
         } else if self.awake.is_none() {
             let name = run.sandbox.name.clone();
             self.awake = thread::Builder::new().spawn(move || desktop::stay_awake(&name)).ok();
         }
-        if self.manner.is_main
+        if self.run.manner.is_main
             && active_at > self.account_written_at
             && self.account_written_at.elapsed() > ACCOUNT_INTERVAL
         {
@@ -144,7 +140,7 @@ impl<'a> Watch<'a> {
         };
         self.resumes_at = Some(reset.max(crate::since_epoch().as_secs()) + AFTER_RESET_SECONDS);
         let run = self.run.clone();
-        thread::spawn(move || run.with_workspace(|workspace| Ok(workspace.save(&run.guest)?)));
+        thread::spawn(move || run.save());
         self.incident(
             "usage-limit",
             format!("reached the provider's usage limit, and waits until {}", humantime::format_rfc3339_seconds(time)),
@@ -158,10 +154,7 @@ impl<'a> Watch<'a> {
             (progress.limited_until, progress.active_at) = (None, Instant::now());
         }
         let command = self.after_limit.clone().expect("only such a run waits");
-        let (run, connection) = (self.run.clone(), self.run.console.start(&self.run.guest, command, false)?);
-        thread::Builder::new()
-            .spawn(move || run.happenings.send(Happening::Exited(run.console.pass_output(&connection))).is_ok())?;
-        Ok(())
+        self.run.follow(self.run.console.start(&self.run.guest, command, false)?)
     }
 
     fn ask(&self, event: &Event) {

@@ -26,7 +26,7 @@ fn an_ordinary_rust_project_is_tested_with_no_config_and_nvmrc_is_honoured() {
     let mocks = ["nodejs.org", "static.rust-lang.org"].map(|host| (host, files(host)));
     mocks.iter().for_each(|(host, mock)| user.route(host, mock));
     user.trust_system_roots_too();
-    let ran = user.inside(&[], "cargo test 2>&1 | grep -m1 'test result'; node --version");
+    let ran = user.inside(&[], "cargo test 2>&1 | grep 'test result'; node --version");
     assert!(ran.ok().starts_with("test result: ok. 1 passed") && ran.stdout.ends_with("v22.1.0"), "{ran:#?}");
     ran.says(0, "Rust stable could not be downloaded, so this is Debian's");
 }
@@ -40,7 +40,7 @@ fn r18_containers_build_reach_each_other_and_obey_the_policy() {
     user.trust_system_roots_too();
     user.shell(&format!(
         r#"{IMAGE_TOOLS}
-        busybox_layer; layer 0 'mkdir -p etc/ssl/certs; head -60 /etc/ssl/certs/ca-certificates.crt > etc/ssl/certs/ca-certificates.crt' /usr/bin/curl
+        busybox_layer; layer 0 'mkdir -p etc/ssl/certs; sed /END/q /etc/ssl/certs/ca-certificates.crt > etc/ssl/certs/ca-certificates.crt' /usr/bin/curl
         finish {{}}; docker_archive base.tar.gz base:latest; oci_archive ~/base.tar
         printf 'FROM base\nRUN curl -fsS https://allowed.test/ > /built\n' > Dockerfile
         echo '{{services: {{server: {{image: base, command: httpd -f -h /www, volumes: [".:/www"], ports: ["8080:80"]}}}}}}' > compose.yaml

@@ -5,3 +5,4 @@ mod clients;
 mod environments;
 mod faults;
 mod files;
+mod readme;

@@ -67,3 +67,20 @@ fn r30_t1_a_shell_has_the_terminals_size_and_keys_but_not_its_clipboard() {
     });
     assert!(output.contains("\x1b[31mstatus") && !output.contains("\x1b]52"));
 }
+
+#[test]
+fn t2_a_guest_that_dies_within_a_sequence_leaves_no_mode_and_no_input() {
+    let user = User::with_folder();
+    let script = r"printf '\e[?1003h\e[?1049hready\e]0;half'; sleep 600";
+    let mut terminal = Terminal::open(&user, 24, 80, &["run", "--", "bash", "-c", script]);
+    terminal.wait_for("ready");
+    let machine = processes::descendants(terminal.id()).into_iter().find(processes::Process::runs_the_guest).unwrap();
+    processes::signal(terminal.id(), Signal::STOP);
+    processes::signal(machine.id, Signal::KILL);
+    terminal.press("typed\r");
+    vmrun_tests::eventually("the keys", || (terminal.unread_input() > 0).then_some(()));
+    processes::signal(terminal.id(), Signal::CONT);
+    assert_eq!((terminal.exit_code(), terminal.is_raw(), terminal.unread_input()), (Some(125), false, 0));
+    let is_reset = |output: &String| output.contains("\x1b[?1003l") && output.contains("\x1b[?1049l");
+    assert!(!vmrun_tests::eventually("the reset", || Some(terminal.output()).filter(is_reset)).contains("half"));
+}

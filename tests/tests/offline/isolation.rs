@@ -107,12 +107,20 @@ fn h1_h3_every_process_that_reads_the_guest_is_confined() {
         confined.iter().any(|process| process.role == "gateway")
             && confined.iter().any(|process| process.runs_the_guest())
     );
+    let (sandbox, cache) = (user.sandboxes()[0].display().to_string(), vmrun_tests::user::setting("VMRUN_TEST_CACHE"));
+    let listed = ["socket:", "pipe:", "anon_inode:", "/memfd:", "/dev/null", "/dev/kvm", &sandbox, &cache];
+    let stream = |number| std::fs::read_link(format!("/proc/{}/fd/{number}", vmrun.child.id())).unwrap();
+    let streams = [0, 1, 2].map(|number| stream(number).display().to_string());
     for process in confined {
         let status = ["Seccomp", "NoNewPrivs", "NSsid"].map(|field| process.status(field).unwrap());
         assert_eq!(status, ["2", "1", &process.id.to_string()], "{process:?}");
         // The gateway holds secrets, so not even its own user may look into it.
         let environment = std::fs::read(format!("/proc/{}/environ", process.id)).ok();
         assert_eq!(environment, (process.role != "gateway").then(Vec::new), "{process:?}");
+        let descriptors = process.descriptors();
+        let is_listed = |target: &String| listed.iter().any(|start| target.starts_with(start));
+        assert_eq!(descriptors.is_empty(), process.role == "gateway");
+        assert!(descriptors.iter().all(|target| is_listed(target) && !streams.contains(target)), "{descriptors:?}");
     }
     drop(vmrun.child.stdin.take());
     vmrun.finish().ok();

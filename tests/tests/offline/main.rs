@@ -6,6 +6,7 @@ mod environment;
 mod isolation;
 mod life;
 mod machine;
+mod mistakes;
 mod network;
 mod overnight;
 mod project;

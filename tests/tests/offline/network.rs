@@ -20,7 +20,7 @@ fn echoing_headers(host: &str) -> Mock {
 }
 
 #[test]
-fn n2_c7_r27_r28_rules_secrets_and_the_clock_in_a_running_sandbox() {
+fn n2_c7_p4_s3_r27_r28_rules_secrets_and_the_clock_in_a_running_sandbox() {
     let mut user = User::with_folder();
     let mocks = ["api.test", "npm.test", "later.test", "pinned.test"].map(|host| {
         let mock = echoing_headers(host);
@@ -58,8 +58,11 @@ fn n2_c7_r27_r28_rules_secrets_and_the_clock_in_a_running_sandbox() {
     user.vmrun(&["net", "allow", "later.test", "--remember"]).ok();
     assert_eq!(check().ok(), "allowed: allow later.test");
     user.vmrun(&["net", "deny", "net", "POST api.test"]).ok();
-    let script = "curl -s https://later.test/; curl -sd x https://api.test/ | grep -o 'deny POST api.test'";
-    assert_eq!(user.exec("net", script).ok(), "nonedeny POST api.test");
+    assert_ne!(user.vmrun(&["net", "deny", "net", "no such/ rule ://"]).code, Some(0));
+    let script = r#"curl -s https://later.test/; curl -sd x https://api.test/ | grep -o 'deny POST api.test'
+        echo 'net = "open"' > vmrun.toml; curl -s https://own.test/ | cut -c-13"#;
+    let verdicts = "nonedeny POST api.test\nvmrun refused";
+    assert_eq!(user.exec("net", script).ok(), verdicts);
     eventually("the guest's clock", || {
         let (before, inside) = (vmrun_sandbox::since_epoch().as_secs(), user.exec("net", "date +%s").ok());
         (before - 1..=vmrun_sandbox::since_epoch().as_secs() + 1).contains(&inside.parse().unwrap()).then_some(())
@@ -73,7 +76,8 @@ fn n2_c7_r27_r28_rules_secrets_and_the_clock_in_a_running_sandbox() {
         ),
         "{log}"
     );
-    assert_eq!(user.vmrun(&["net", "log", "--denied", "--json"]).ok().lines().count(), 4);
+    assert_eq!(user.vmrun(&["net", "log", "--denied", "--json"]).ok().lines().count(), 5);
+    assert_eq!(user.inside(&["--name", "net"], script).ok(), verdicts);
     user.vmrun(&["net", "check", "-X", "POST", "net", "api.test"]).says(1, "");
     assert!(user.vmrun(&["config"]).ok().contains("remembered for this project"));
     let places = format!(

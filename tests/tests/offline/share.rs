@@ -54,6 +54,7 @@ fn r10_the_hosts_edits_reach_the_guest_and_its_watchers() {
         ("echo new > .tmp; mv .tmp renamed", "deleted=old,edited=new,renamed=new"),
         ("echo new > created", "created=new,deleted=old,edited=new,renamed=new"),
         ("rm deleted", "created=new,edited=new,renamed=new"),
+        ("echo cpy > ~/copy; touch -r edited ~/copy; cp -p ~/copy edited", "created=new,edited=cpy,renamed=new"),
     ] {
         user.shell(change);
         while vmrun.line() != expected {}

@@ -66,7 +66,7 @@ impl Machine {
         // Memory comes first: once the interrupt controllers exist, adding a slot waits for an SRCU grace period.
         memory.give_to(&vm)?;
         x86::add_interrupt_controllers(&vm)?;
-        x86::end_stuck_guests(&vm)?;
+        x86::interrupt_stuck_guests(&vm)?;
 
         let ram = memory.ram.clone();
         let release = move |start, bytes| memory::release(&ram, (start, bytes));

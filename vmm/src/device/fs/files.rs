@@ -50,7 +50,11 @@ impl FileServer {
 
     /// The guest keeps its cached pages: it drops them by itself when it sees the file's time change.
     fn add_handle(&mut self, handle: Handle) -> Result {
-        let flags = KEEP_CACHE | if matches!(handle, Handle::Folder(_)) { CACHE_LISTING } else { NO_FLUSH };
+        let flags = match &handle {
+            Handle::Folder(_) => KEEP_CACHE | CACHE_LISTING,
+            Handle::File { file, .. } if super::watch::is_local(file) => KEEP_CACHE | NO_FLUSH,
+            Handle::File { .. } => KEEP_CACHE,
+        };
         self.next_handle += 1;
         self.handles.insert(self.next_handle, handle);
         self.put(&Opened { handle: self.next_handle, flags, padding: 0 })

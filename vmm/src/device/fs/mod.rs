@@ -127,7 +127,7 @@ impl FileServer {
             op::READ => self.read(&arguments.take()?),
             op::WRITE => self.write(&arguments.take()?, arguments.0),
             op::FALLOCATE => self.allocate(&arguments.take()?),
-            op::FSYNC => self.sync_file(arguments.take()?),
+            op::FSYNC | op::FLUSH => self.sync_file(arguments.take()?),
             op::OPENDIR => self.open_folder(node),
             op::READDIRPLUS => self.list(node, &arguments.take()?),
             op::FSYNCDIR => self.sync_folder(node),

@@ -18,8 +18,24 @@ use crate::{Doing, Error};
 const MAX_UNSENT_BYTES: usize = 1 << 20;
 const MAX_EVENTS_AT_ONCE: usize = 1024;
 const TIME_BETWEEN_DROPS: Duration = Duration::from_millis(200);
-/// NFS, SMB in two versions, 9p, Ceph and FUSE: on these, inotify does not see what other machines do.
-const REMOTE_FILE_SYSTEMS: [i64; 6] = [0x6969, 0xff53_4d42, 0xfe53_4d42, 0x0102_1997, 0x00c3_6400, 0x6573_5546];
+/// NFS, SMB in two versions, 9p, Ceph, FUSE, AFS in two, Lustre and GPFS.
+const REMOTE_FILE_SYSTEMS: [i64; 10] = [
+    0x6969,
+    0xff53_4d42,
+    0xfe53_4d42,
+    0x0102_1997,
+    0x00c3_6400,
+    0x6573_5546,
+    0x5346_414f,
+    0x6b41_4653,
+    0x0bd0_0bd0,
+    0x4750_4653,
+];
+
+/// Elsewhere inotify does not see what other machines do, and a write may fail only when it is flushed.
+pub fn is_local(file: impl std::os::fd::AsFd) -> bool {
+    rustix::fs::fstatfs(file).is_ok_and(|found| !REMOTE_FILE_SYSTEMS.contains(&found.f_type))
+}
 
 pub struct Watcher {
     /// Ready when there are events, or when the guest can take more reports.
@@ -62,7 +78,7 @@ impl Watcher {
     }
 
     pub fn watch(&mut self, folder: &OwnedFd, node: u64) -> Option<i32> {
-        rustix::fs::fstatfs(folder).ok().filter(|found| !REMOTE_FILE_SYSTEMS.contains(&found.f_type))?;
+        is_local(folder).then_some(())?;
         let events = WatchFlags::MODIFY
             | WatchFlags::CLOSE_WRITE
             | WatchFlags::ATTRIB

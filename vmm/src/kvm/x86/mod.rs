@@ -7,8 +7,8 @@ mod ports;
 pub mod state;
 
 use kvm_bindings::{
-    CpuId, KVM_CAP_X86_NOTIFY_VMEXIT, KVM_MAX_CPUID_ENTRIES, KVM_X86_NOTIFY_VMEXIT_ENABLED, KVM_X86_NOTIFY_VMEXIT_USER,
-    Msrs, kvm_enable_cap, kvm_msr_entry,
+    CpuId, KVM_CAP_X86_NOTIFY_VMEXIT, KVM_MAX_CPUID_ENTRIES, KVM_X86_NOTIFY_VMEXIT_ENABLED, Msrs, kvm_enable_cap,
+    kvm_msr_entry,
 };
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use vm_memory::GuestAddress;
@@ -76,13 +76,14 @@ pub fn add_interrupt_controllers(vm: &VmFd) -> Result<(), Error> {
     vm.create_irq_chip().doing("create the interrupt controllers")
 }
 
-/// On Intel, a guest can keep a CPU from ever taking an interrupt. Where the CPU can detect that, it ends the machine.
-pub fn end_stuck_guests(vm: &VmFd) -> Result<(), Error> {
+/// On Intel, a guest can keep a CPU from ever taking an interrupt. Where the CPU can detect that, it leaves the guest,
+/// and KVM goes on with it unless its state was lost.
+pub fn interrupt_stuck_guests(vm: &VmFd) -> Result<(), Error> {
     if vm.check_extension_raw(KVM_CAP_X86_NOTIFY_VMEXIT.into()) <= 0 {
         return Ok(());
     }
     // The upper half is a window, which the CPU adds to a safe threshold of its own.
-    let flags = u64::from(KVM_X86_NOTIFY_VMEXIT_ENABLED | KVM_X86_NOTIFY_VMEXIT_USER) | (128 << 10) << 32;
+    let flags = u64::from(KVM_X86_NOTIFY_VMEXIT_ENABLED) | (128 << 10) << 32;
     let request = kvm_enable_cap { cap: KVM_CAP_X86_NOTIFY_VMEXIT, args: [flags, 0, 0, 0], ..Default::default() };
     vm.enable_cap(&request).doing("guard against a stuck CPU")
 }
