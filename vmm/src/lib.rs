@@ -22,9 +22,10 @@ type GuestRam = vm_memory::GuestMemoryMmap<()>;
 pub const MAX_CPUS: u8 = 254;
 
 /// `panic=-1` turns a kernel panic into a reset, which ends the machine. Without `reboot=acpi`, Linux on a
-/// hardware-reduced machine jumps into firmware that is not there. The rest skips probes for what is absent.
+/// hardware-reduced machine jumps into firmware that is not there. The watchdogs would wake an idle guest several times
+/// a second. The rest skips probes for what is absent.
 const KERNEL_COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 reboot=acpi pci=off i8042.nokbd i8042.noaux i8042.nomux \
-                                   cryptomgr.notests no_timer_check";
+                                   cryptomgr.notests no_timer_check nowatchdog tsc=nowatchdog";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Spec {

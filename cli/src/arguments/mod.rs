@@ -82,6 +82,8 @@ pub struct ReviewStart {
 }
 
 #[derive(Subcommand)]
+// Building every command's options would be most of the time that a short one takes.
+#[command(defer = true)]
 pub enum Command {
     /// Run Claude Code in a sandbox, with no permission prompts
     #[command(after_help = "Example:\n  vmrun claude -d -p 'fix the flaky tests' --timeout 8h --budget 20")]
@@ -451,4 +453,28 @@ pub enum Image {
         #[arg(long)]
         agents: bool,
     },
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    fn check_examples(command: &clap::Command) {
+        let example = command.get_after_help().unwrap_or_else(|| panic!("{command} has no example")).to_string();
+        let line = example.trim_start_matches("Example:").split(" > ").next().unwrap();
+        let quoted = line.split('\'').enumerate();
+        let words = quoted
+            .flat_map(|(index, part)| if index % 2 == 1 { vec![part] } else { part.split_whitespace().collect() });
+        assert!(line.contains(command.get_name()) && Arguments::try_parse_from(words).is_ok(), "{line}");
+        command.get_subcommands().filter(|inner| inner.get_name() != "help").for_each(check_examples);
+    }
+
+    #[test]
+    fn every_command_has_an_example_that_is_understood() {
+        let mut command = Arguments::command();
+        command.build();
+        check_examples(&command);
+    }
 }

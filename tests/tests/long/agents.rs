@@ -141,3 +141,20 @@ fn opencode() {
     trial.user.set("ANTHROPIC_API_KEY", KEY);
     trial.run("x-api-key", &[]);
 }
+
+#[test]
+#[ignore = "it needs a network namespace"]
+fn under_guest_login_the_model_gets_the_guests_credential_and_not_the_hosts() {
+    let mut user = User::with_folder();
+    let mock = model::start("true", || ());
+    user.route(model::HOST, &mock);
+    user.set("ANTHROPIC_API_KEY", KEY);
+    let sign_in = r#"mkdir -p ~/.claude; echo '{"claudeAiOauth": {"accessToken": "inside", "expiresAt": 9999999999999, "scopes": ["user:inference"]}}' > ~/.claude/.credentials.json"#;
+    user.vmrun(&["claude", "--guest-login", "--name=own", "--", "--version"]).ok();
+    user.inside(&["--name=own"], sign_in).ok();
+    assert!(user.vmrun(&["claude", "--name=own", "-p", "hello"]).ok().ends_with(FINAL_ANSWER));
+    let requests = mock.requests();
+    assert!(requests.iter().any(|request| request.header("authorization") == Some("Bearer inside")));
+    assert!(requests.iter().all(|request| request.header("x-api-key").is_none()));
+    assert!(user.vmrun(&["ls"]).ok().contains("token inside"));
+}

@@ -48,3 +48,15 @@ fn a_repository_of_100_000_files_and_a_gibibyte_of_history_goes_in_and_comes_bac
     assert_eq!(user.shell(&format!("({script}) || {{ cat ~/log >&2; false; }}")), "100000\n65");
     assert_eq!(user.shell("git diff --name-only main vmrun/big; grep -c 'Copying the project in' ~/log"), "d1/f1\n1");
 }
+
+#[test]
+fn returned_commits_are_signed_with_the_hosts_gpg_key() {
+    let user = User::with_repository();
+    let verdicts = user.shell(
+        "trap 'gpgconf --kill all' EXIT
+        gpg --quiet --batch --passphrase '' --quick-generate-key 'Test <test@example.test>' ed25519
+        vmrun run --sign --branch signed -- git commit -q --allow-empty -m second
+        git log --format=%G? signed",
+    );
+    assert_eq!(verdicts, "G\nN");
+}
