@@ -320,8 +320,9 @@ mod tests {
     }
 
     #[test]
-    fn a_record_of_format_1_opens_whole() {
+    fn a_record_of_each_format_opens_whole() {
         stored::assert_opens_whole::<Record>(include_str!("../testdata/sandbox-1.json"));
+        stored::assert_opens_whole::<Record>(include_str!("../testdata/sandbox-2.json"));
     }
 
     #[test]

@@ -73,7 +73,14 @@ impl Trial {
         let mut terminal = Terminal::open(&self.user, 40, 120, &[&[name, "--name=trial", "--"], arguments].concat());
         terminal.wait_for(FINAL_ANSWER);
         enter(&mut terminal, "second prompt");
-        eventually("the second answer", || (terminal.screen().matches(FINAL_ANSWER).count() >= 2).then_some(()));
+        eventually("the second answer", || {
+            // Copilot turns a prompt down while it is still starting.
+            if terminal.screen().contains("try again") {
+                std::thread::sleep(std::time::Duration::from_secs(3));
+                terminal.press("\r");
+            }
+            (terminal.screen().matches(FINAL_ANSWER).count() >= 2).then_some(())
+        });
         enter(&mut terminal, "/exit");
         assert_eq!(terminal.exit_code(), Some(0));
         assert!(self.sent(&["-first prompt", "second prompt"]));

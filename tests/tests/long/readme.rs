@@ -39,7 +39,7 @@ fn every_command_works() {
         }
         assert_eq!(terminal.exit_code(), Some(0), "{command}");
         if words.contains(&"-d") {
-            assert!(user.vmrun(&["logs", "-f"]).ok().contains(FINAL_ANSWER));
+            assert!(user.vmrun(&["logs", "-f", "port"]).ok().contains(FINAL_ANSWER));
         }
     }
     assert!(user.project.join("by-hand").exists());
