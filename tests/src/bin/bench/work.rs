@@ -56,9 +56,8 @@ pub fn files(rivals: &Rivals) {
     let peer = output(&mut job(theirs(rivals, "-v ../large:/work -w /work")));
     compare(": our clone, its share", job(ours(rivals, "large", "")), &peer);
     compare(": both shares", job(ours(rivals, "large", "--share")), &peer);
-    let sandboxes = [ours(rivals, "small", "--share"), theirs(rivals, "-v ../small:/work -w /work")];
-    let [our_delays, their_delays] = sandboxes.map(|sandbox| edit_delays(rivals, sandbox));
-    row("until a host's edit shows on a share, ms", &our_delays, &their_delays);
+    // This needs each line as it is printed, which `msb run` does not give to a pipe.
+    row("until a host's edit shows on a share, ms", &edit_delays(rivals, ours(rivals, "small", "--share")), &[]);
 }
 
 /// From the host's write until the guest's word that it has read the new contents.

@@ -13,7 +13,6 @@ pub const MAX_TRANSFER_BYTES: u32 = 1 << 20;
 /// with listings, look-ups in parallel, `max_pages`, and cached links.
 pub const WANTED_FLAGS: u32 = 1 | 1 << 3 | 1 << 5 | 1 << 12 | 1 << 13 | 1 << 18 | 1 << 22 | 1 << 23;
 pub const KEEP_CACHE: u32 = 1 << 1;
-pub const CACHE_LISTING: u32 = 1 << 3;
 pub const NO_FLUSH: u32 = 1 << 5;
 
 pub mod op {
@@ -37,8 +36,6 @@ pub mod op {
     pub const FSYNC: u32 = 20;
     pub const FLUSH: u32 = 25;
     pub const INIT: u32 = 26;
-    pub const OPENDIR: u32 = 27;
-    pub const RELEASEDIR: u32 = 29;
     pub const FSYNCDIR: u32 = 30;
     pub const CREATE: u32 = 35;
     pub const DESTROY: u32 = 38;

@@ -1,29 +1,20 @@
-//! Requests about open files and folders.
+//! Requests about open files.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 
-use rustix::fs::{self, Dir, FallocateFlags, FileType, Mode, OFlags};
+use rustix::fs::{self, FallocateFlags, FileType, Mode, OFlags};
 use rustix::io::{Errno, pread, pwrite};
 
-use super::abi::{
-    Allocate, CACHE_LISTING, Entry, KEEP_CACHE, Listed, MAX_TRANSFER_BYTES, NO_FLUSH, Name, Opened, Transfer,
-};
+use super::abi::{Allocate, KEEP_CACHE, MAX_TRANSFER_BYTES, NO_FLUSH, Name, Opened, Transfer};
 use super::entries::permissions;
-use super::nodes::stat;
-use super::{FileServer, Result};
+use super::{FileServer, Result, watch};
 
-/// In all open folders together.
-const MAX_LISTED_NAMES: usize = 2_000_000;
 /// Of the guest's flags, only these reach the host. It sends the offset of each append itself.
 const PASSED_FLAGS: OFlags = OFlags::ACCMODE.union(OFlags::TRUNC);
 
-pub enum Handle {
-    File {
-        node: u64,
-        file: OwnedFd,
-    },
-    /// The names that it had when it was last read from its start.
-    Folder(Vec<Vec<u8>>),
+pub struct Handle {
+    node: u64,
+    file: OwnedFd,
 }
 
 impl FileServer {
@@ -38,10 +29,7 @@ impl FileServer {
     }
 
     pub(super) fn file(&self, handle: u64) -> Result<(u64, &OwnedFd)> {
-        match self.handles.get(&handle) {
-            Some(Handle::File { node, file }) => Ok((*node, file)),
-            _ => Err(Errno::BADF),
-        }
+        self.handles.get(&handle).map(|open| (open.node, &open.file)).ok_or(Errno::BADF)
     }
 
     fn check_room(&self) -> Result {
@@ -50,11 +38,7 @@ impl FileServer {
 
     /// The guest keeps its cached pages: it drops them by itself when it sees the file's time change.
     fn add_handle(&mut self, handle: Handle) -> Result {
-        let flags = match &handle {
-            Handle::Folder(_) => KEEP_CACHE | CACHE_LISTING,
-            Handle::File { file, .. } if super::watch::is_local(file) => KEEP_CACHE | NO_FLUSH,
-            Handle::File { .. } => KEEP_CACHE,
-        };
+        let flags = KEEP_CACHE | if watch::is_local(&handle.file) { NO_FLUSH } else { 0 };
         self.next_handle += 1;
         self.handles.insert(self.next_handle, handle);
         self.put(&Opened { handle: self.next_handle, flags, padding: 0 })
@@ -67,7 +51,7 @@ impl FileServer {
         if !flags.is_empty() {
             self.nodes.note_own_change(node);
         }
-        self.add_handle(Handle::File { node, file })
+        self.add_handle(Handle { node, file })
     }
 
     pub(super) fn create(&mut self, parent: u64, [flags, mode, ..]: [u32; 4], name: Name<'_>) -> Result {
@@ -75,7 +59,7 @@ impl FileServer {
         let flags = OFlags::from_bits_retain(flags);
         let exclusive = flags & OFlags::ACCMODE | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         match self.make(parent, name, |_, place| fs::openat(&place.folder, place.name, exclusive, permissions(mode))) {
-            Ok((node, file)) => self.add_handle(Handle::File { node, file }),
+            Ok((node, file)) => self.add_handle(Handle { node, file }),
             // The host has just made it. This error has the guest look the name up again, and open what is there.
             Err(Errno::EXIST) if !flags.contains(OFlags::EXCL) => Err(Errno::STALE),
             Err(error) => Err(error),
@@ -123,89 +107,5 @@ impl FileServer {
 
     pub(super) fn sync_folder(&self, node: u64) -> Result {
         fs::fsync(self.reopen(node, OFlags::DIRECTORY)?)
-    }
-
-    pub(super) fn open_folder(&mut self, node: u64) -> Result {
-        self.check_room()?;
-        self.nodes.get(node)?;
-        self.add_handle(Handle::Folder(Vec::new()))
-    }
-
-    pub(super) fn release(&mut self, handle: u64) {
-        if let Some(Handle::Folder(names)) = self.handles.remove(&handle) {
-            self.listed_names -= names.len();
-        }
-    }
-
-    /// Every name is looked up as it is listed, so a listing shows exactly what the rules let the guest reach.
-    pub(super) fn list(&mut self, folder: u64, request: &Transfer) -> Result {
-        let Some(Handle::Folder(names)) = self.handles.get_mut(&request.handle) else { return Err(Errno::BADF) };
-        let mut names = std::mem::take(names);
-        // The guest may have had the first part from its cache.
-        if request.offset == 0 || names.is_empty() {
-            self.listed_names -= names.len();
-            names = self.names_in(folder)?;
-            self.listed_names += names.len();
-        }
-        let result = self.put_names(folder, &names, request);
-        self.handles.insert(request.handle, Handle::Folder(names));
-        result
-    }
-
-    fn put_names(&mut self, folder: u64, names: &[Vec<u8>], request: &Transfer) -> Result {
-        for (next_offset, name) in (1..).zip(names).skip(usize::try_from(request.offset).unwrap_or(usize::MAX)) {
-            let end = self.reply.len() + (size_of::<Entry>() + size_of::<Listed>() + name.len()).next_multiple_of(8);
-            if end > request.size.min(MAX_TRANSFER_BYTES) as usize {
-                break;
-            }
-            let entry = match Name::new(name)
-                .and_then(|name| self.nodes.place(folder, name))
-                .and_then(|place| self.nodes.enter(&place))
-            {
-                Ok(entry) => entry,
-                // With node 0 the guest takes only the name, and looks it up if it wants more.
-                Err(Errno::INVAL) => {
-                    Entry { attributes: (&stat(&self.nodes.get(folder)?.file, b"")?).into(), ..Entry::default() }
-                }
-                Err(Errno::NOENT) => continue,
-                Err(_) => Entry::default(),
-            };
-            let name_length = name.len().try_into().map_err(|_| Errno::IO)?;
-            self.put(&entry)?;
-            self.put(&Listed {
-                inode: entry.attributes.inode.max(1),
-                next_offset,
-                name_length,
-                kind: entry.attributes.mode >> 12,
-            })?;
-            self.put(&name[..])?;
-            self.reply.resize(end, 0);
-        }
-        Ok(())
-    }
-
-    /// The host's names that are not hidden, and those of the guest's own that stand in for hidden ones.
-    fn names_in(&self, id: u64) -> Result<Vec<Vec<u8>>> {
-        let node = self.nodes.get(id)?;
-        let shadow = self.nodes.shadow_of(node, false).ok();
-        let mut names = Vec::new();
-        for (folder, is_shadow) in [(Some(node.file.as_fd()), node.in_shadow), (shadow.as_ref().map(AsFd::as_fd), true)]
-        {
-            let Some(folder) = folder else { continue };
-            for entry in Dir::new(fs::openat(folder, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)? {
-                let name = entry?.file_name().to_bytes().to_vec();
-                if self.listed_names + names.len() >= MAX_LISTED_NAMES {
-                    return Err(Errno::NOMEM);
-                }
-                if Name::new(&name)
-                    .map_or(true, |name| self.nodes.place(id, name).is_ok_and(|place| place.in_shadow == is_shadow))
-                {
-                    names.push(name);
-                }
-            }
-        }
-        names.sort();
-        names.dedup();
-        Ok(names)
     }
 }

@@ -6,12 +6,13 @@
 mod abi;
 mod entries;
 mod files;
+mod listing;
 mod nodes;
 #[cfg(test)]
 mod tests;
 mod watch;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -23,6 +24,7 @@ use zerocopy::{Immutable, IntoBytes};
 
 use self::abi::{Arguments, InitReply, MAX_TRANSFER_BYTES, ReplyHeader, RequestHeader, op};
 use self::files::Handle;
+use self::listing::Listing;
 use self::nodes::Nodes;
 use super::{Description, Device, GuestFault, Progress, Ring};
 use crate::share::{Shares, TAG};
@@ -37,8 +39,8 @@ pub struct FileServer {
     nodes: Nodes,
     handles: HashMap<u64, Handle>,
     next_handle: u64,
-    /// Names in the listings that open folders hold.
-    listed_names: usize,
+    /// The latest first.
+    listings: VecDeque<Listing>,
     /// `/proc/self/fd`, through which a held node is opened for use.
     descriptors: OwnedFd,
     request: Vec<u8>,
@@ -56,7 +58,7 @@ impl FileServer {
             nodes: Nodes::new(shares)?,
             handles: HashMap::new(),
             next_handle: 1,
-            listed_names: 0,
+            listings: VecDeque::new(),
             descriptors,
             request,
             reply,
@@ -128,11 +130,10 @@ impl FileServer {
             op::WRITE => self.write(&arguments.take()?, arguments.0),
             op::FALLOCATE => self.allocate(&arguments.take()?),
             op::FSYNC | op::FLUSH => self.sync_file(arguments.take()?),
-            op::OPENDIR => self.open_folder(node),
             op::READDIRPLUS => self.list(node, &arguments.take()?),
             op::FSYNCDIR => self.sync_folder(node),
-            op::RELEASE | op::RELEASEDIR => arguments.take().map(|handle| self.release(handle)),
-            // The guest then does without extended attributes and ioctls, and keeps locks to itself.
+            op::RELEASE => arguments.take().map(|handle: u64| drop(self.handles.remove(&handle))),
+            // The guest then does without extended attributes, ioctls and opening folders, and keeps locks to itself.
             _ => Err(Errno::NOSYS),
         }
     }
@@ -188,7 +189,7 @@ impl Device for FileServer {
 
     fn reset(&mut self) {
         self.handles.clear();
-        self.listed_names = 0;
+        self.listings.clear();
         self.nodes.forget_all();
     }
 }

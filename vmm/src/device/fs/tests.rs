@@ -105,17 +105,22 @@ impl Fixture {
             .map(drop)
     }
 
-    fn list(&mut self, node: u64) -> Vec<String> {
-        let handle = Opened::read_from_bytes(&self.ask(op::OPENDIR, node, &[0; 8], &[]).unwrap()).unwrap().handle;
-        let reply = self
-            .ask(op::READDIRPLUS, node, Transfer { handle, size: 4096, ..Default::default() }.as_bytes(), &[])
-            .unwrap();
+    /// Each name, with the offset from which to go on after it.
+    fn list_from(&mut self, node: u64, offset: u64) -> Vec<(String, u64)> {
+        let request = Transfer { offset, size: 4096, ..Default::default() };
+        let reply = self.ask(op::READDIRPLUS, node, request.as_bytes(), &[]).unwrap();
         let (mut rest, mut names) = (&reply[..], Vec::new());
         while let Some(Ok((listed, tail))) = rest.get(size_of::<Entry>()..).map(Listed::read_from_prefix) {
-            names.push(String::from_utf8_lossy(&tail[..listed.name_length as usize]).into());
+            names.push((String::from_utf8_lossy(&tail[..listed.name_length as usize]).into(), listed.next_offset));
             rest = &tail[(listed.name_length as usize).next_multiple_of(8)..];
         }
-        names.split_off(2)
+        names
+    }
+
+    fn list(&mut self, node: u64) -> Vec<String> {
+        let mut names: Vec<_> = self.list_from(node, 0).into_iter().skip(2).map(|(name, _)| name).collect();
+        names.sort();
+        names
     }
 
     /// Tries every way to create or remove `name`, and gives how many worked.
@@ -164,6 +169,22 @@ fn f1_a_name_is_never_a_path() {
         assert!(guest.ask(op::LOOKUP, guest.root, &[], &[name]).is_err());
     }
     assert_eq!(fingerprint(&guest.path("outside")), before);
+}
+
+#[test]
+fn a_reader_keeps_its_place_while_names_go_and_another_starts_over() {
+    let mut guest = Fixture::new();
+    let made: Vec<_> = (100..300).map(|number| number.to_string()).collect();
+    made.iter().for_each(|name| fs::write(guest.path("ro/sub").join(name), "").unwrap());
+    let (folder, mut offset, mut seen) = (guest.find(guest.read_only, "sub").unwrap(), 2, Vec::new());
+    while let Some((name, next)) = guest.list_from(folder, offset).into_iter().next() {
+        fs::remove_file(guest.path("ro/sub").join(&name)).unwrap();
+        guest.list_from(folder, 0);
+        seen.push(name);
+        offset = next;
+    }
+    seen.sort();
+    assert_eq!(seen, made);
 }
 
 #[test]
