@@ -35,7 +35,7 @@ fn root_reads_no_host_file_and_reaches_only_what_is_allowed() {
     let expected = [
         "0",
         "lo",
-        "cgroup2 devpts devtmpfs erofs ext4 overlay proc sysfs tmpfs",
+        "cgroup2 devpts devtmpfs erofs ext4 overlay proc rootfs sysfs tmpfs",
         "4",
         "canary-of-the-project",
         "answered",
