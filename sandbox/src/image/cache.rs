@@ -39,8 +39,10 @@ pub fn list(folders: &Folders) -> Result<Vec<Cached>> {
     let used_at = templates.iter().filter_map(|path| fs::metadata(path).ok()?.accessed().ok()).max();
     let templates =
         used_at.map(|used_at| Listed { key: TEMPLATES.into(), about: String::new(), blobs: templates, used_at });
-    let describe = |Listed { key, about, blobs, used_at }| {
-        let own = identities(&blobs);
+    let describe = |Listed { key, about, blobs, used_at }: Listed| {
+        // Two bases can have one kernel, so each is known by its largest part.
+        let largest = blobs.iter().flat_map(fs::metadata).max_by_key(fs::Metadata::len);
+        let own = largest.map(|file| (file.dev(), file.ino()));
         Cached {
             name: key,
             about,
@@ -48,7 +50,7 @@ pub fn list(folders: &Folders) -> Result<Vec<Cached>> {
             last_used: used_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
             used_by: sandboxes
                 .iter()
-                .filter(|(held, _)| !held.is_disjoint(&own))
+                .filter(|(held, _)| own.is_some_and(|own| held.contains(&own)))
                 .map(|(_, name)| name.clone())
                 .collect(),
         }
