@@ -17,8 +17,8 @@ fn every_command_works() {
     let mock = model::start("date +%N >> made", || ());
     user.route(model::HOST, &mock);
     user.set("ANTHROPIC_API_KEY", "made-up");
-    let lines = README.lines().filter_map(|line| line.strip_prefix("vmrun "));
-    let commands: Vec<_> = lines.flat_map(|line| line.split(" #").next().unwrap().split("; vmrun ")).collect();
+    let lines = README.lines().filter_map(|line| line.strip_prefix("vmrun ")?.split_once(" #"));
+    let commands: Vec<_> = lines.flat_map(|(line, _comment)| line.split("; vmrun ")).collect();
     assert!(commands.len() > 8);
     for command in commands {
         let words = user.shell(&format!("printf '%s\\n' {command}"));
