@@ -12,8 +12,12 @@ fn every_command_works() {
     let mut user = User::with_repository();
     user.shell(
         r#"echo '{"scripts": {"test": "echo tested"}}' > package.json; git add .; git commit -qm package
-        git update-ref refs/pull/123/head HEAD; git clone -q --mirror . ~/origin.git; git remote add origin ~/origin.git"#,
+        git update-ref refs/pull/123/head HEAD; git clone -q --mirror . ~/forge/app.git"#,
     );
+    let forge = vmrun_tests::forge::start("localhost", user.home.path().join("forge"), false);
+    user.shell(&format!("git remote add origin https://localhost:{}/app.git", forge.port));
+    let roots = user.write("roots.pem", &vmrun_tests::mock::authority_pem());
+    user.set("GIT_SSL_CAINFO", roots.to_str().unwrap());
     let mock = model::start("date +%N >> made", || ());
     user.route(model::HOST, &mock);
     user.set("ANTHROPIC_API_KEY", "made-up");
