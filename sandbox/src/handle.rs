@@ -91,7 +91,7 @@ impl Handle {
         let all = Self::of_project(&folders)?;
         // What is meant for the user's own sandbox must not reach a stranger's, just because that one is running.
         let is_own = |handle: &&Self| handle.record().is_ok_and(|record| record.workspace.review.is_none());
-        let running: Vec<_> = all.iter().filter(is_own).filter(|handle| handle.is_running()).cloned().collect();
+        let running: Vec<_> = all.iter().filter(|handle| handle.is_running()).filter(is_own).cloned().collect();
         match (&all[..], &running[..]) {
             ([only], _) | (_, [only]) => Ok(only.clone()),
             ([], _) => Err(advise("this project has no sandbox", "`vmrun ls` lists those of all projects")),

@@ -92,26 +92,15 @@ pub fn verify(progress: &dyn Progress) -> Result<Vec<Check>> {
 
 /// The promises are about the defaults, so only what says how to build and run a machine here is kept.
 fn only_images(own: Settings) -> Settings {
-    let Settings {
-        engine,
-        cpus,
-        memory,
-        disk,
-        debian_mirror,
-        debian_security_mirror,
-        debian_keyring,
-        debian_image,
-        ..
-    } = own;
     Settings {
-        engine,
-        cpus,
-        memory,
-        disk,
-        debian_mirror,
-        debian_security_mirror,
-        debian_keyring,
-        debian_image,
+        engine: own.engine,
+        cpus: own.cpus,
+        memory: own.memory,
+        disk: own.disk,
+        debian_mirror: own.debian_mirror,
+        debian_security_mirror: own.debian_security_mirror,
+        debian_keyring: own.debian_keyring,
+        debian_image: own.debian_image,
         ..Settings::default()
     }
 }

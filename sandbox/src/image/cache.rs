@@ -24,7 +24,7 @@ pub struct Cached {
     pub used_by: Vec<Name>,
 }
 
-const TEMPLATES: &str = "templates";
+pub(super) const TEMPLATES: &str = "templates";
 
 pub fn list(folders: &Folders) -> Result<Vec<Cached>> {
     let files = |folder: &Path| {

@@ -55,7 +55,7 @@ impl<'a> Images<'a> {
         progress: &'a dyn Progress,
     ) -> Result<Self> {
         let (mirrors, logins) = users_registries(folders);
-        let templates = Some(folders.cache.join("templates"));
+        let templates = Some(folders.cache.join(cache::TEMPLATES));
         let hardware =
             Hardware { emulator: None, templates, cpus: settings.cpu_count(), memory_mib: settings.memory_mib() };
         let mut images =

@@ -13,7 +13,7 @@ use vmrun_rootfs::{Digest, Draft, Size, recipe};
 
 use super::builder::Builder;
 use super::dockerfile::Dockerfile;
-use super::{Base, Images, Stack, Tree, file_identity, key, script_identity};
+use super::{Base, Images, Tree, file_identity, key, script_identity};
 use crate::settings::ImageSource;
 
 /// Raise this when `guest/src/helper` makes something else of an image.
@@ -82,7 +82,7 @@ impl Images<'_> {
     }
 
     fn unpack(&self, base: &Base, image: Image, draft: &Draft<'_>) -> Result<(Builder, Config)> {
-        let builder = Builder::start(self, &Stack::of(base), draft, self.needs_for_layer(base, draft)?)?;
+        let builder = Builder::for_layer(self, base, draft)?;
         self.progress.step("Unpacking the image", Size::Bytes(image.layers.iter().map(|layer| layer.size).sum()));
         for layer in &image.layers {
             builder.try_run(recipe::unpack_layer(), &mut layer.open()?, |_| ())?;

@@ -75,6 +75,11 @@ impl Images<'_> {
         Ok(())
     }
 
+    /// For a builder on `base`, with the user's mirrors and that base's apt.
+    pub(super) fn network_for_packages(&self, base: &Base) -> Result<(Network, OwnedFd)> {
+        self.open_network([downloads_from(self.mirrors.urls(), true), base.apt.clone()].concat())
+    }
+
     pub(super) fn npm_registries(&self) -> Result<Vec<Url>> {
         Ok(self.learn()?.npm_registries)
     }
@@ -85,8 +90,7 @@ impl Images<'_> {
         self.store.get_or_build(&key, self.progress, usable, |draft| {
             let base = &self.base()?;
             self.progress.step("Finding the package registries", Size::Unknown);
-            let (network, channel) =
-                self.open_network([downloads_from(self.mirrors.urls(), true), base.apt.clone()].concat())?;
+            let (network, channel) = self.network_for_packages(base)?;
             let builder =
                 Builder::start(self, &Stack::of(base), draft, Needs::default().with_network(self, &network, channel))?;
             let (mut npm_registries, mut yarn_registries, mut failed) = (Vec::new(), Vec::new(), false);

@@ -10,7 +10,6 @@ use vmrun_kernels::Kernel;
 use vmrun_rootfs::{Digest, Draft, Size, recipe};
 
 use super::builder::Builder;
-use super::registries::downloads_from;
 use super::{Base, Images, Stack, file_identity, key, script_identity};
 use crate::network::Network;
 use crate::settings::Toolchain;
@@ -65,8 +64,7 @@ impl Images<'_> {
     }
 
     fn downloading_builder(&self, base: &Base, draft: &Draft<'_>) -> Result<(Builder, Network)> {
-        let (network, channel) =
-            self.open_network([downloads_from(self.mirrors.urls(), true), base.apt.clone()].concat())?;
+        let (network, channel) = self.network_for_packages(base)?;
         let needs = self.needs_for_layer(base, draft)?.with_network(self, &network, channel);
         Ok((Builder::start(self, &Stack::of(base), draft, needs)?, network))
     }
