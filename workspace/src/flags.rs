@@ -1,14 +1,14 @@
 //! Finds changes that are valid, but that act on the host once they are checked out or pushed.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, Read};
 
 use crate::git::{Oid, records};
 use crate::tree::{Change, Entry, LINK, SUBMODULE};
 use crate::{Error, Workspace, names};
 
-/// Each link takes a run of git to read. Past this many, the rest are flagged unread.
-const MAX_LINKS_READ: usize = 200;
+/// Each link or `.gitignore` takes a run of git to read. Past this many of a kind, the rest are flagged unread.
+const MAX_READ: usize = 200;
 const MAX_LINK_BYTES: u64 = 4096;
 const MAX_IGNORE_BYTES: u64 = 1 << 20;
 
@@ -17,7 +17,7 @@ impl Workspace {
     pub(crate) fn flags(&self, from: &Oid, to: &Oid) -> Result<Vec<(String, String)>, Error> {
         let changes = self.changes(from, to)?;
         let mut spellings = HashMap::<_, Vec<u8>>::new();
-        let mut clashes = Vec::new();
+        let mut clashes = HashSet::new();
         if changes.iter().any(|change| change.before.is_none()) {
             for path in records(&self.private.call(["ls-tree", "-r", "-t", "-z", "--name-only", to.as_str()]).output()?)
             {
@@ -26,19 +26,24 @@ impl Workspace {
                 }
             }
         }
-        let mut links_read = 0;
+        let (mut links_read, mut ignores_read) = (0, 0);
         let mut flags = Vec::new();
         for change in &changes {
             let (path, is_new) = (&change.path, change.before.is_none());
             let is_link = change.after.as_ref().is_some_and(|entry| entry.mode == LINK);
             links_read += usize::from(is_link);
+            ignores_read += usize::from(is_ignore_file(change));
+            let folders = path.iter().enumerate().filter(|(_, byte)| **byte == b'/').map(|(end, _)| &path[..end]);
             let reasons = [
                 (
-                    is_link && (links_read > MAX_LINKS_READ || self.leads_outside(change)?),
+                    is_link && (links_read > MAX_READ || self.leads_outside(change)?),
                     "a link that may lead out of the project",
                 ),
                 (names::is_protected(path), "hooks or settings that tools act on unasked"),
-                (self.unignores(change)?, "it makes git stop ignoring something"),
+                (
+                    is_ignore_file(change) && (ignores_read > MAX_READ || self.unignores(change)?),
+                    "it makes git stop ignoring something",
+                ),
                 (names::is_ci(path), "CI configuration"),
                 (change.involves(SUBMODULE), "a submodule"),
                 (
@@ -47,7 +52,7 @@ impl Workspace {
                 ),
                 (is_new && String::from_utf8_lossy(path).contains(char::is_control), "a control character in its name"),
                 (
-                    is_new && clashes.iter().any(|clash| names::is_within(path, clash)),
+                    is_new && folders.chain([&path[..]]).any(|start| clashes.contains(start)),
                     "it differs from another path only in case",
                 ),
             ];
@@ -61,7 +66,7 @@ impl Workspace {
     /// Whether this is a `.gitignore` that loses a pattern or gains an exception. What the user has under it would then
     /// go into the next sandbox.
     pub(crate) fn unignores(&self, change: &Change) -> Result<bool, Error> {
-        if change.path.rsplit(|&byte| byte == b'/').next() != Some(b".gitignore") || change.involves(SUBMODULE) {
+        if !is_ignore_file(change) {
             return Ok(false);
         }
         let read = |entry: &Option<Entry>| {
@@ -101,4 +106,8 @@ impl Workspace {
         let is_odd = |part: &&[u8]| *part == b".." || part.eq_ignore_ascii_case(b".git");
         Ok(target.starts_with(b"/") || ups > depth || parts[ups..].iter().any(is_odd))
     }
+}
+
+fn is_ignore_file(change: &Change) -> bool {
+    change.path.rsplit(|&byte| byte == b'/').next() == Some(b".gitignore") && !change.involves(SUBMODULE)
 }

@@ -188,7 +188,8 @@ impl Call {
         Self { on_start: Some(action), ..self }
     }
 
-    pub fn output(self) -> Result<Vec<u8>, Error> {
+    pub fn output(mut self) -> Result<Vec<u8>, Error> {
+        self.command.stdin(Stdio::null());
         self.feed(&[])
     }
 
@@ -217,10 +218,11 @@ impl Call {
         let mut child = self.command.spawn()?;
         let started = self.on_start.map_or(Ok(()), |action| action(&child));
         let pipes = (child.stdin.take(), child.stdout.take(), child.stderr.take());
-        let (Some(mut stdin), Some(mut stdout), Some(mut stderr)) = pipes else { unreachable!("all three are piped") };
+        let (stdin, Some(mut stdout), Some(mut stderr)) = pipes else { unreachable!("both are piped") };
         thread::scope(|scope| {
-            let may_feed = started.is_ok();
-            scope.spawn(move || may_feed && io::copy(input, &mut stdin).is_ok());
+            if let Some(mut stdin) = stdin.filter(|_| started.is_ok()) {
+                scope.spawn(move || io::copy(input, &mut stdin).is_ok());
+            }
             let errors = scope.spawn(move || {
                 let mut start = Vec::new();
                 let _ = (&mut stderr)

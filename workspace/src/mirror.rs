@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use crate::git::{self, Git, Oid};
+use crate::quarantine::limited;
 use crate::remotes::{Remote, Remotes, place};
 use crate::{Error, Project};
 
@@ -89,7 +90,7 @@ impl Mirror {
 
     /// Speaks version 0 of git's protocol, in which a client can want only the tips of refs.
     pub fn serve(&self, guest: &UnixStream) -> Result<(), Error> {
-        let call = self.git()?.call(["upload-pack", "--strict", "--timeout=120"]).arg(&self.folder);
+        let call = limited(self.git()?.call(["upload-pack", "--strict", "--timeout=120"]).arg(&self.folder));
         call.stream(&mut Checked { mirror: self, guest, request: None }, |output| {
             let sent = io::copy(output, &mut &*guest as &mut dyn Write);
             let _ = guest.shutdown(std::net::Shutdown::Both);
@@ -141,5 +142,25 @@ impl Read for Checked<'_> {
             none => none.insert(io::Cursor::new(self.mirror.read_request(self.guest).map_err(io::Error::other)?)),
         };
         request.chain(self.guest).read(buffer)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_to_fetch_has_a_limit_of_size_and_of_claims() {
+        let folder = tempfile::tempdir().unwrap();
+        let mirror = Mirror::new(folder.path().join("mirror"), Project::plain(folder.path()), Remotes::default());
+        let takes = |packet: String, count: usize| {
+            let (ours, mut theirs) = UnixStream::pair().unwrap();
+            let request = format!("{:04x}{packet}", packet.len() + 4).repeat(count) + "0000";
+            std::thread::spawn(move || theirs.write_all(request.as_bytes()));
+            mirror.read_request(&ours).is_ok()
+        };
+        let (long, claim) = ("x".repeat(1020), format!("shallow {}\n", "a".repeat(40)));
+        assert!(takes(long.clone(), 4095) && !takes(long, 4096));
+        assert!(takes(claim.clone(), MAX_SHALLOW_COMMITS) && !takes(claim, MAX_SHALLOW_COMMITS + 1));
     }
 }

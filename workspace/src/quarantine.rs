@@ -8,7 +8,7 @@ use std::process::Child;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 use crate::git::{Call, Git, Oid, borrow_objects, revisions};
-use crate::{Error, Saved, Workspace};
+use crate::{Error, Saved, Workspace, tree};
 
 /// What one save may hold.
 #[derive(Debug, Clone, Copy)]
@@ -89,12 +89,7 @@ impl Workspace {
             limited(git.call(["cat-file", "--batch-all-objects", "--unordered", "--batch-check=%(objectsize)"]))
                 .output()?;
         fs::rename(scratch.join("info-aside"), scratch.join("info"))?;
-        let total = String::from_utf8_lossy(&sizes)
-            .lines()
-            .fold(0u64, |sum, size| sum.saturating_add(size.parse().unwrap_or(u64::MAX)));
-        if total > self.limits.unpacked_bytes {
-            return Err(Error::Refused(format!("it unpacks to more than {} MiB", self.limits.unpacked_bytes >> 20)));
-        }
+        self.check_sizes(&sizes)?;
 
         let kinds = git
             .call(["cat-file", "--batch-check=%(objecttype)"])
@@ -103,7 +98,26 @@ impl Workspace {
             return Err(Error::Refused("it names an object that is missing, or of the wrong kind".into()));
         }
         // Strict indexing has checked each link out of the pack. It does not see what the trees expand to.
-        saved.head.iter().chain([&saved.tree]).try_for_each(|tree| self.check_paths(git, tree))
+        for tree in saved.head.iter().filter(|&head| Some(head) != self.state.head.as_ref()).chain([&saved.tree]) {
+            self.check_paths(git, tree)?;
+            // One blob can stand at any number of paths.
+            let changes = tree::changes(git, &self.state.baseline, tree)?;
+            let files = revisions(changes.iter().filter_map(|change| Some(&change.after.as_ref()?.oid)), []);
+            self.check_sizes(&limited(git.call(["cat-file", "--batch-check=%(objectsize)"])).feed(&files)?)?;
+        }
+        Ok(())
+    }
+
+    /// Takes a line for each object. A submodule's commit is missing, and so is what a partial clone has not fetched.
+    fn check_sizes(&self, sizes: &[u8]) -> Result<(), Error> {
+        let sizes = String::from_utf8_lossy(sizes);
+        let present = sizes.lines().filter(|line| !line.ends_with(" missing"));
+        if present.fold(0u64, |sum, size| sum.saturating_add(size.parse().unwrap_or(u64::MAX)))
+            > self.limits.unpacked_bytes
+        {
+            return Err(Error::Refused(format!("it unpacks to more than {} MiB", self.limits.unpacked_bytes >> 20)));
+        }
+        Ok(())
     }
 
     pub(crate) fn check_paths(&self, git: &Git, tree: &Oid) -> Result<(), Error> {

@@ -16,6 +16,8 @@ use crate::{Error, State, Workspace};
 const SAVE_SCRIPT: &str = include_str!("../guest/save.sh");
 const MAX_RECORDS: usize = 10_000;
 const MAX_RECORD_BYTES: u64 = 5000;
+/// What the file of one ref takes on the host's disk.
+const REF_BYTES: u64 = 4096;
 
 /// The guest's project at one moment.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -82,7 +84,7 @@ impl Workspace {
         if self.state.saved.as_ref() != Some(&saved) {
             self.admit(&mut reader, &saved)?;
             self.keep_reachable(&saved)?;
-            self.state.stored_bytes += room - received.room;
+            self.state.stored_bytes += room - received.room + REF_BYTES * saved.commits().count() as u64;
             let last_head = self.state.saved.replace(saved).and_then(|last| last.head);
             let earlier = &mut self.state.earlier_heads;
             earlier.extend(last_head.filter(|head| earlier.last() != Some(head)));
@@ -159,6 +161,13 @@ mod tests {
         for name in ["--upload-pack=x", "refs/heads/main", "HEAD~1", "bbbbbbb", &format!("{}^", "b".repeat(39))] {
             assert!(matches!(read(name), Err(Error::Refused(_))), "{name}");
         }
+    }
+
+    #[test]
+    fn an_account_has_a_limit_of_records_and_of_their_length() {
+        let takes = |more: String| read_records(&mut format!("tree {}\0{more}\0", "a".repeat(40)).as_bytes()).is_ok();
+        assert!(takes("nested a\0".repeat(MAX_RECORDS - 2)) && !takes("nested a\0".repeat(MAX_RECORDS)));
+        assert!(takes(format!("nested {}\0", "a".repeat(4096))) && !takes(format!("nested {}\0", "a".repeat(5000))));
     }
 
     proptest! {

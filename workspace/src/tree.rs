@@ -1,6 +1,6 @@
 //! Comparing and editing trees in the private repository.
 
-use crate::git::{Oid, records};
+use crate::git::{Git, Oid, records};
 use crate::{Error, Workspace};
 
 pub const LINK: u32 = 0o12_0000;
@@ -30,28 +30,32 @@ impl Change {
     }
 }
 
+pub fn changes(git: &Git, from: &Oid, to: &Oid) -> Result<Vec<Change>, Error> {
+    if from == to {
+        return Ok(Vec::new());
+    }
+    let output = git.call(["diff-tree", "-r", "-z", "--no-abbrev"]).arg(from).arg(to).output()?;
+    let entry = |mode: &str, oid: &str| {
+        Some(Entry {
+            mode: u32::from_str_radix(mode, 8).ok().filter(|&mode| mode != 0)?,
+            oid: Oid::parse(oid.as_bytes()).ok()?,
+        })
+    };
+    let mut records = records(&output);
+    let mut changes = Vec::new();
+    while let (Some(line), Some(path)) = (records.next(), records.next()) {
+        let line = String::from_utf8_lossy(&line[1..]);
+        let [old_mode, new_mode, old, new, _] = line.split(' ').collect::<Vec<_>>()[..] else {
+            return Err(Error::Unusable("git's diff has a form that vmrun does not know".into()));
+        };
+        changes.push(Change { path: path.into(), before: entry(old_mode, old), after: entry(new_mode, new) });
+    }
+    Ok(changes)
+}
+
 impl Workspace {
     pub(crate) fn changes(&self, from: &Oid, to: &Oid) -> Result<Vec<Change>, Error> {
-        if from == to {
-            return Ok(Vec::new());
-        }
-        let output = self.private.call(["diff-tree", "-r", "-z", "--no-abbrev"]).arg(from).arg(to).output()?;
-        let entry = |mode: &str, oid: &str| {
-            Some(Entry {
-                mode: u32::from_str_radix(mode, 8).ok().filter(|&mode| mode != 0)?,
-                oid: Oid::parse(oid.as_bytes()).ok()?,
-            })
-        };
-        let mut records = records(&output);
-        let mut changes = Vec::new();
-        while let (Some(line), Some(path)) = (records.next(), records.next()) {
-            let line = String::from_utf8_lossy(&line[1..]);
-            let [old_mode, new_mode, old, new, _] = line.split(' ').collect::<Vec<_>>()[..] else {
-                return Err(Error::Unusable("git's diff has a form that vmrun does not know".into()));
-            };
-            changes.push(Change { path: path.into(), before: entry(old_mode, old), after: entry(new_mode, new) });
-        }
-        Ok(changes)
+        changes(&self.private, from, to)
     }
 
     pub(crate) fn tree_of(&self, commit: &Oid) -> Result<Oid, Error> {

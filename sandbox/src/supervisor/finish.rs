@@ -15,6 +15,7 @@ use crate::{Advice, Results, checkpoint, lock, since_epoch, timing};
 
 /// Of each list whose length the guest chooses.
 const MAX_LISTED: usize = 200;
+const MAX_PATH_BYTES: usize = 1024;
 
 pub fn finish(run: &Run, machine: Machine, wanted: &[Results], ending: Ending, exit: Result<Exit>) -> Result<Summary> {
     timing::mark("run the command");
@@ -107,9 +108,43 @@ fn has_abandoned(returned: &Returned) -> bool {
     !returned.abandoned.is_empty() || returned.inner.iter().any(|(_, inner)| has_abandoned(inner))
 }
 
+/// The summary must fit in one message.
 fn shorten(returned: &mut Returned) {
     returned.nested.truncate(MAX_LISTED);
     returned.set_aside.truncate(MAX_LISTED);
+    returned.abandoned.truncate(MAX_LISTED);
     returned.changes.iter_mut().for_each(|changes| changes.flags.truncate(MAX_LISTED));
+    let changed = returned
+        .changes
+        .iter_mut()
+        .flat_map(|changes| changes.flags.iter_mut().map(|(path, _)| path).chain(&mut changes.files));
+    changed.chain(&mut returned.nested).for_each(|path| path.truncate(path.floor_char_boundary(MAX_PATH_BYTES)));
     returned.inner.iter_mut().for_each(|(_, inner)| shorten(inner));
+}
+
+#[cfg(test)]
+mod tests {
+    use vmrun_workspace::{Changes, Oid};
+
+    use super::*;
+
+    #[test]
+    fn the_longest_lists_of_the_longest_paths_fit_in_a_message() {
+        let (path, commit) = ("€".repeat(20_000), Oid::try_from("a".repeat(40)).unwrap());
+        let (flags, files) = (vec![(path.clone(), "why".into()); 300], vec![path.clone(); 10]);
+        let changes = Changes {
+            branch: None,
+            commit,
+            commit_count: 1,
+            newest: Vec::new(),
+            diffstat: String::new(),
+            files,
+            flags,
+        };
+        let mut returned = Returned { changes: Some(changes), nested: vec![path; 300], ..Returned::default() };
+        assert!(vmrun_protocol::frame::encode(&returned).is_err());
+        shorten(&mut returned);
+        assert!(vmrun_protocol::frame::encode(&returned).unwrap().len() < 1 << 20);
+        assert_eq!(returned.changes.unwrap().flags.len(), MAX_LISTED);
+    }
 }

@@ -81,6 +81,8 @@ fn g4_a_small_pack_cannot_expand_without_limit() {
         (format!("for number in $(seq 100); do echo $number | object blob; done; {HONEST}"), "objects"),
         (format!("head -c 2000000 /dev/zero | object blob; {HONEST}"), "unpacks to more"),
         (repeat(40, "entry 40000 a $tree; entry 40000 b $tree"), "more than 1000 paths"),
+        (format!("blob=$(head -c 100000 /dev/zero | object blob); {}", repeat(4, "entry 40000 a $tree; entry 40000 b $tree")), "unpacks to more"),
+        ("tree=$(entry 100644 $(printf %04000d 0) $blob | object tree); for _ in {1..17}; do tree=$(entry 40000 $(printf %04000d 0) $tree | object tree); done".into(), "too long"),
         (repeat(60, "entry 40000 a $tree"), "deeper than 50"),
     ] {
         let error = offer(&script, limits).unwrap_err().to_string();

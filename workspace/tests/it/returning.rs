@@ -174,3 +174,13 @@ fn a_change_that_the_index_overlooks_still_comes_back() {
     sandbox.finish();
     assert_eq!(world.host("git show vmrun/test:{a,c,d}"), "b\nC\nD");
 }
+
+#[test]
+fn links_and_ignore_files_past_the_limits_are_flagged_unread() {
+    let world = World::new(ONE_COMMIT);
+    let mut sandbox = world.start();
+    sandbox.agent("mkdir d{1..200}; for n in {1..200}; do ln -s a l$n; echo x > d$n/.gitignore; done; ln -s a more");
+    sandbox.agent("printf '#%01100000d' 0 > .gitignore");
+    let flagged: Vec<_> = sandbox.finish().changes.unwrap().flags.into_iter().map(|(path, _)| path).collect();
+    assert_eq!(flagged, [".gitignore", "d99/.gitignore", "more"]);
+}
