@@ -1,7 +1,7 @@
 //! Lets a unit test be a fuzz target, so that it can use its module's private parts and fixtures.
 //!
-//! As a test, a target gets its seeds, the inputs that are kept in `fuzz/inputs/NAME`, and seeded random ones. Under
-//! `scripts/fuzz`, libFuzzer drives it.
+//! As a test, a target gets its seeds, the inputs that are kept in `fuzz/inputs/NAME`, and as many seeded random ones as
+//! a property test. Under `scripts/fuzz`, libFuzzer drives it.
 
 use std::fs;
 use std::path::Path;
@@ -17,7 +17,7 @@ pub fn bytes(name: &str, seeds: &[&[u8]], target: impl Fn(&[u8])) {
     #[cfg(feature = "libfuzzer")]
     libfuzzer::drive(&inputs, &target);
     let mut random = fastrand::Rng::with_seed(1);
-    for _ in 0..64 {
+    for _ in 0..std::env::var("PROPTEST_CASES").map_or(256, |cases| cases.parse().unwrap()) {
         let mut input = random.choice(&inputs).cloned().unwrap_or_default();
         for _ in 0..random.usize(..if input.is_empty() { 400 } else { 4 }) {
             input.insert(random.usize(..=input.len()), random.u8(..));

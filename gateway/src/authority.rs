@@ -69,3 +69,18 @@ fn parameters(common_name: &str, names: Vec<String>) -> Result<CertificateParams
     (parameters.not_before, parameters.not_after) = (now - BACKDATED, now + VALID);
     Ok(parameters)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn n9_only_so_many_certificates_are_kept() {
+        let authority = Authority::new().unwrap();
+        let kept = (0..=MAX_CACHED).map(|number| {
+            authority.server_config(&format!("h{number}.test").parse().unwrap()).unwrap();
+            crate::lock(&authority.cache).len()
+        });
+        assert_eq!(kept.max(), Some(MAX_CACHED));
+    }
+}

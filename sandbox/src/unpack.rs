@@ -162,4 +162,17 @@ mod tests {
             }
         }
     }
+
+    #[test]
+    fn an_entry_that_is_too_large_or_too_deep_is_refused_by_its_header() {
+        for (name, size, reason) in
+            [("x".into(), MAX_BYTES + 1, "over the limit"), (["a"; MAX_DEPTH + 1].join("/"), 0, "an entry named")]
+        {
+            let (mut builder, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+            header.set_size(size);
+            builder.append_data(&mut header, name, io::empty()).unwrap();
+            let error = unpack(&mut &builder.into_inner().unwrap()[..], Path::new("/none"), |_| false).unwrap_err();
+            assert!(error.to_string().contains(reason), "{error}");
+        }
+    }
 }

@@ -316,3 +316,20 @@ async fn a_refusal_is_in_the_providers_own_format() {
         assert_eq!(body.get("error").unwrap_or(&body)["message"], "\"no\"");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn n9_a_request_waits_while_too_many_are_held_or_under_way() {
+    let (fixture, mut open) = (Fixture::new(None), Vec::new());
+    let waits = async || {
+        tokio::time::timeout(std::time::Duration::from_secs(9), fixture.read(Anthropic, &[START, END])).await.is_err()
+    };
+    let all = fixture.desk.held_bodies.try_acquire_many(8).unwrap();
+    assert!(waits().await);
+    drop(all);
+    for _ in 0..32 {
+        assert!(!waits().await);
+        let (sender, reply) = fed(&[START]);
+        open.push((sender, fixture.ask(Anthropic, ASK, reply).await.unwrap()));
+    }
+    assert!(waits().await);
+}

@@ -57,3 +57,16 @@ async fn n2_r23_silence_ends_nothing_and_a_new_denial_closes_what_it_names() {
     let tunnel = fixture.events().into_iter().find(|event| event.port == 7).unwrap();
     assert_eq!((tunnel.outcome, tunnel.sent, tunnel.received), (Outcome::Reached("tunnel a.test:7".into()), 1, 1));
 }
+
+#[tokio::test(start_paused = true)]
+async fn n9_the_user_gets_few_questions_at_a_time_and_in_all() {
+    let (fixture, mut asked) = (Setup::default().start(), 0);
+    fixture.change(|policy| policy.asking = true);
+    for number in 0..300 {
+        let target = crate::Target { host: format!("h{number}.test").parse().unwrap(), port: 443 };
+        let _ = tokio::time::timeout(Duration::ZERO, fixture.gateway.policy.hold(&target, || asked += 1)).await;
+        assert!(number != 9 || asked == 4);
+        tokio::time::sleep(Duration::from_secs(if number < 9 { 0 } else { 26 })).await;
+    }
+    assert_eq!(asked, 200);
+}

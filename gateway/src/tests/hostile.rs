@@ -59,3 +59,30 @@ async fn a_protocol_that_only_begins_like_http_is_logged_as_refused() {
     assert!(matches!(&fixture.events()[..], [Event { port: 6379, outcome: Outcome::Refused(_), .. }]));
     fixture.assert_no_egress();
 }
+
+#[tokio::test(start_paused = true)]
+async fn n9_a_long_destination_and_a_stream_past_the_limit_are_closed_at_once() {
+    let fixture = Setup::default().start();
+    let time_for = async |length: u32| {
+        let ((mut guest, stream), started) = (tokio::io::duplex(64), tokio::time::Instant::now());
+        guest.write_all(&length.to_le_bytes()).await.unwrap();
+        fixture.gateway.clone().serve(stream).await;
+        started.elapsed().as_secs()
+    };
+    assert_eq!([time_for(300).await, time_for(301).await], [60, 0]);
+    let _all = fixture.gateway.streams.try_acquire_many(crate::MAX_STREAMS.try_into().unwrap()).unwrap();
+    assert_eq!(time_for(300).await, 0);
+}
+
+#[tokio::test]
+async fn n8_a_download_has_short_headers_and_a_fetch_a_small_body() {
+    let fixture = Setup::default().start();
+    let with_agent = async |length| {
+        fixture.ask("registry.test", "GET /", &format!("user-agent: {}\r\n", "x".repeat(length)), "").await
+    };
+    assert!(with_agent(200).await.starts_with("HTTP/1.1 200") && with_agent(2048).await.contains("too long"));
+    let kind = "content-type: application/x-git-upload-pack-request\r\n";
+    let fetch = async |bytes| fixture.ask("gitlab.com", "POST /a/b.git/git-upload-pack", kind, vec![b'0'; bytes]).await;
+    assert!(fetch(1000).await.starts_with("HTTP/1.1 200") && !fetch(17 << 20).await.starts_with("HTTP/1.1 200"));
+    assert!(fixture.requests().iter().all(|seen| seen.len() < 17 << 20));
+}

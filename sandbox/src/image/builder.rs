@@ -227,3 +227,15 @@ impl<F: FnMut(&str)> Write for Lines<F> {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_is_cut_at_the_limit() {
+        let (mut lengths, text) = (Vec::new(), "a".repeat(1 << 20) + "\nshort\n");
+        Lines { line: Vec::new(), on_line: |line: &str| lengths.push(line.len()) }.write_all(text.as_bytes()).unwrap();
+        assert_eq!(lengths, [MAX_LINE_BYTES, 5]);
+    }
+}

@@ -135,3 +135,18 @@ impl Logged {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn n9_refused_places_cannot_crowd_out_those_that_were_reached() {
+        let (mut places, refused) = (Places::new(None), Outcome::Refused(vmrun_gateway::Refusal::new("no")));
+        for (first, outcome, kept) in [(0, refused, 500), (2000, Outcome::Reached("rule".into()), 1000)] {
+            (first..first + 2000)
+                .for_each(|port| places.add(&Event::new("a.test".parse().unwrap(), port, outcome.clone())));
+            assert_eq!(places.list().len(), kept);
+        }
+    }
+}

@@ -258,4 +258,9 @@ mod tests {
             }
         });
     }
+
+    #[test]
+    fn a_link_that_is_too_long_leaves_its_text() {
+        assert_eq!(filtered(&format!("\x1b]8;;https://{}\x07x", "a".repeat(5000))), "\x1b]8;;\x1b\\x");
+    }
 }

@@ -285,4 +285,17 @@ mod tests {
         fixture.block.work(&mut fixture.rings).unwrap();
         assert!(fixture.driver.take_used().unwrap().starts_with(header) && fixture.block.bytes == DISK_BYTES as u64);
     }
+
+    #[test]
+    fn v3_a_request_has_a_limit_on_a_disk_of_any_size() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        file.as_file().set_len(1 << 30).unwrap();
+        let mut block =
+            Block::open(&Disk { serial: "b".into(), path: file.path().into(), access: Access::Scratch }).unwrap();
+        assert!(block.transfer(0, MAX_REQUEST_BYTES, |_, _, _| Ok(())).is_ok());
+        assert!(block.transfer(0, MAX_REQUEST_BYTES + 512, |_, _, _| Ok(())).is_err());
+        let status =
+            Fixture::new(Access::Scratch).ask(VIRTIO_BLK_T_DISCARD, 0, &discard(0, MAX_DISCARD_SECTORS + 1), 0).0;
+        assert_eq!(status, VIRTIO_BLK_S_UNSUPP);
+    }
 }

@@ -123,3 +123,11 @@ proptest! {
         prop_assert!(check(format, &body(good), true, &[]).is_ok());
     }
 }
+
+#[test]
+fn an_object_has_a_limit_of_keys_and_of_their_length() {
+    let keys = |count| format!("{{{}}}", (0..count).map(|key| format!(r#""k{key}":0"#)).collect::<Vec<_>>().join(","));
+    let long = |length| format!(r#"{{"{}":0}}"#, "k".repeat(length));
+    let passed = [keys(1000), keys(1001), long(256), long(257)].map(|body| check(Anthropic, &body, true, &[]).is_ok());
+    assert_eq!(passed, [true, false, true, false]);
+}

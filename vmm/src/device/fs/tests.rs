@@ -345,3 +345,18 @@ fn f7_fuzz_fuse() {
         assert_eq!(fingerprints(&guest), before);
     });
 }
+
+#[test]
+fn f7_listings_and_paths_have_limits() {
+    let mut guest = Fixture::new();
+    for number in 0..40 {
+        fs::create_dir(guest.path(&format!("rw/d{number}"))).unwrap();
+        let node = guest.find(guest.root, &format!("d{number}")).unwrap();
+        guest.list(node);
+    }
+    assert_eq!(guest.server.listings.len(), 32);
+    let app = guest.find(guest.root, "app").unwrap();
+    assert_eq!(guest.find(app, "x"), Err(Errno::NOENT));
+    guest.server.nodes.table.get_mut(&app).unwrap().path = vec![b'a'; 4096];
+    assert_eq!(guest.find(app, "x"), Err(Errno::NAMETOOLONG));
+}

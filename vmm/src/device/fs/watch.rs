@@ -180,3 +180,15 @@ impl Nodes {
         self.watcher.flush();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn f7_reports_that_the_guest_does_not_take_give_way_to_one_about_everything() {
+        let mut watcher = Watcher::new(UnixStream::pair().unwrap().0).unwrap();
+        (0..2000).for_each(|_| watcher.report(&[b'a'; 1000]));
+        assert!(watcher.unsent.len() < MAX_UNSENT_BYTES + 1003 && watcher.unsent.ends_with(b"\0\0"));
+    }
+}

@@ -235,3 +235,22 @@ fn fuzz_vsock() {
         }
     });
 }
+
+#[test]
+fn v3_a_connection_or_a_packet_past_the_limit_is_reset() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
+    let (mut guest, mut hosts) = (Fixture::new(), Vec::new());
+    for port in 0..960 {
+        guest.send(Ports { host: PORT, guest: port }, op::REQUEST, 0, &[]);
+        assert_eq!(guest.ops(), [op::RESPONSE]);
+        hosts.push(handoff::accept(&guest.listener).unwrap());
+    }
+    guest.send(PORTS, op::REQUEST, 0, &[]);
+    assert_eq!(guest.ops(), [op::RESET]);
+    for (port, is_reset) in [(0, false), (1, true)] {
+        guest.send(Ports { host: PORT, guest: port }, op::DATA, 0, &vec![1; MAX_PACKET_BYTES + usize::from(is_reset)]);
+        assert_eq!(guest.ops().contains(&op::RESET), is_reset);
+    }
+}
