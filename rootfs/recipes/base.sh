@@ -46,12 +46,27 @@ cp usr/share/base-passwd/group.master etc/group
 # Nothing is configured yet, so no pre-dependency can be met. The files that they stand for are all there.
 install --no-triggers --force-depends --install "${essential[@]}"
 install --no-triggers --force-depends --unpack "${packages[@]:essential_count}"
+
+index_modules() {
+    dpkg-deb --fsys-tarfile packages/kernel | tar -x ./usr/lib/modules
+    inside depmod "$(basename usr/lib/modules/*)"
+}
+# With the lists in place, `apt-get install` works at once.
+fetch_lists() {
+    printf '%s' "$apt_sources" >etc/apt/sources.list.d/debian.sources
+    echo 'Acquire::Languages "none";' >etc/apt/apt.conf.d/90vmrun
+    cp /run/vmrun/ca.pem packages/
+    inside apt-get -o Acquire::https::CAInfo=/packages/ca.pem update >&2 || echo "the base has no package lists" >&2
+}
+# dpkg keeps only one CPU busy.
+(fetch_lists; index_modules) &
+beside=$!
 # This one checks every dependency.
 install --configure --pending
 
 echo "step: Finishing the base image"
-dpkg-deb --fsys-tarfile packages/kernel | tar -x ./usr/lib/modules
-inside depmod "$(basename usr/lib/modules/*)"
+wait $beside
+inside apt-cache gencaches >&2
 
 inside useradd --create-home --uid 1000 --user-group --shell /bin/bash agent
 cat >etc/sudoers.d/vmrun <<'EOF'
@@ -62,12 +77,6 @@ EOF
 chmod 440 etc/sudoers.d/vmrun
 # A project may lie anywhere that it does on the host, and the agent must be able to walk there.
 chmod 755 root
-
-printf '%s' "$apt_sources" >etc/apt/sources.list.d/debian.sources
-echo 'Acquire::Languages "none";' >etc/apt/apt.conf.d/90vmrun
-# With the lists in place, `apt-get install` works at once.
-cp /run/vmrun/ca.pem packages/
-inside apt-get -o Acquire::https::CAInfo=/packages/ca.pem update >&2 || echo "the base has no package lists" >&2
 
 # Init would otherwise make this mount point at every first start.
 mkdir -p run/vmrun

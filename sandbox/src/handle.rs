@@ -297,10 +297,13 @@ impl Handle {
     }
 
     fn not_running(&self) -> anyhow::Error {
-        let (name, agent) = (&self.name, self.record().ok().and_then(|record| record.agent).unwrap_or("shell".into()));
+        let (name, agent) = (&self.name, self.record().ok().and_then(|record| record.agent));
         advise(
             format!("the sandbox {name} is stopped"),
-            format!("`vmrun {agent} --name {name}` resumes it, and `vmrun report {name}` says what it did"),
+            format!(
+                "`{}` resumes it, and `vmrun report {name}` says what it did",
+                resume_command(name, agent.as_deref())
+            ),
         )
     }
 
@@ -311,6 +314,11 @@ impl Handle {
             format!("`vmrun stop --force {name}` ends it; what it had written to its disk is kept"),
         )
     }
+}
+
+/// What the user types to take a stopped sandbox up again.
+pub fn resume_command(name: &Name, agent: Option<&str>) -> String {
+    format!("vmrun {} --name {name}", agent.unwrap_or("shell"))
 }
 
 pub fn current_project() -> Result<Project> {

@@ -40,7 +40,7 @@ pub use vmrun_rootfs::{Progress, Size};
 
 pub use crate::engine::Engine;
 pub use crate::folders::Folders;
-pub use crate::handle::{Handle, Probe, Status, current_project};
+pub use crate::handle::{Handle, Probe, Status, current_project, resume_command};
 pub use crate::image::{AgentUpdate, cache, update_agents, update_base};
 pub use crate::network::{Logged, Place, Trouble};
 pub use crate::prepare::{NoCredential, Prepared, Results, Review, Task, Which, Wish, prepare};

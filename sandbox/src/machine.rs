@@ -22,7 +22,7 @@ use vmrun_vmm::{Disk, handoff};
 pub use self::link::Link;
 pub(crate) use self::link::silence;
 use self::plan::Plan;
-pub(crate) use self::plan::wait_until_ready;
+pub(crate) use self::plan::{EarlyVmm, wait_until_ready};
 use self::template::Template;
 use crate::role::Owned;
 use crate::shares::Shared;
@@ -73,9 +73,17 @@ pub struct Machine {
 impl Machine {
     /// Gives a machine at the end of its first stage: from a template if that works, and otherwise by booting it.
     pub fn boot(boot: Boot<'_>) -> Result<Self> {
+        Self::boot_with(boot, None)
+    }
+
+    /// `vmm` is used if there is a template, and otherwise ended.
+    pub(crate) fn boot_with(boot: Boot<'_>, vmm: Option<EarlyVmm>) -> Result<Self> {
         let plan = Plan::new(boot)?;
-        let Some(mut template) = plan.template() else { return plan.boot_cold() };
-        match plan.restore(&mut template) {
+        let Some(mut template) = plan.template() else {
+            drop(vmm);
+            return plan.boot_cold();
+        };
+        match plan.restore(&mut template, vmm.map_or_else(EarlyVmm::start, Ok)?) {
             Ok(machine) => Ok(Self { untried: Some((plan, template)), ..machine }),
             Err(failure) => plan.boot_cold().inspect(|_| template.give_up(&failure)),
         }

@@ -59,18 +59,46 @@ impl Role {
     /// Starts the process, and gives the socket for its orders. All but the supervisor die with the calling thread.
     pub fn start(self, descriptors: &[BorrowedFd<'_>], log: Option<&io::PipeWriter>) -> Result<(Child, UnixStream)> {
         let (ours, theirs) = handoff::channel()?;
-        let orders = handoff::connect(&ours, 0)?;
-        descriptors.iter().try_for_each(|descriptor| handoff::send(&ours, descriptor, 0))?;
+        let orders = hand_over(&ours, descriptors)?;
+        Ok((self.spawn(theirs, log)?, orders))
+    }
+
+    /// As [`Self::start`], so that the process can load while its descriptors are still to be made.
+    pub fn start_early(self, log: &io::PipeWriter) -> Result<Waiting> {
+        let (channel, theirs) = handoff::channel()?;
+        Ok(Waiting { process: Owned(self.spawn(theirs, Some(log))?), channel })
+    }
+
+    fn spawn(self, channel: OwnedFd, log: Option<&io::PipeWriter>) -> Result<Child> {
         let output = || log.map_or(Ok(Stdio::null()), |log| log.try_clone().map(Stdio::from));
         // This path is still the running program after an upgrade has replaced its file.
         let mut command = Command::new("/proc/self/exe");
         command.arg0("vmrun").args([MARKER, self.name()]).current_dir("/").env_clear();
-        command.stdin(theirs).stdout(output()?).stderr(output()?);
+        command.stdin(channel).stdout(output()?).stderr(output()?);
         if let Self::Supervisor = self {
             command.envs(std::env::vars_os().filter(|(name, _)| supervisor::inherits(name)));
             command.envs(crate::network::ca_variables());
         }
-        Ok((command.spawn().with_context(|| format!("cannot start the {}", self.name()))?, orders))
+        command.spawn().with_context(|| format!("cannot start the {}", self.name()))
+    }
+}
+
+/// Gives the socket for the orders.
+fn hand_over(channel: &OwnedFd, descriptors: &[BorrowedFd<'_>]) -> io::Result<UnixStream> {
+    let orders = handoff::connect(channel, 0)?;
+    descriptors.iter().try_for_each(|descriptor| handoff::send(channel, descriptor, 0)).map(|()| orders)
+}
+
+/// A process that has been given nothing yet.
+pub(crate) struct Waiting {
+    process: Owned,
+    channel: OwnedFd,
+}
+
+impl Waiting {
+    /// Gives the socket for its orders.
+    pub fn give(self, descriptors: &[BorrowedFd<'_>]) -> Result<(Owned, UnixStream)> {
+        Ok((self.process, hand_over(&self.channel, descriptors).context("a new process has ended at once")?))
     }
 }
 
@@ -107,6 +135,7 @@ pub fn play() -> Option<ExitCode> {
 
 fn run(role: Role) -> Result<()> {
     close_inherited_descriptors().context("cannot close inherited descriptors")?;
+    use_one_heap();
     process::setsid()?;
     rustix::thread::set_name(&std::ffi::CString::new(format!("vmrun-{}", role.name()))?)?;
     // Every connection of the guest's takes descriptors.
@@ -237,4 +266,15 @@ fn close_inherited_descriptors() -> io::Result<()> {
     // SAFETY: this runs before the process has opened anything, so nothing owns a descriptor above 2.
     let failed = unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) } != 0;
     if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// With a heap for each thread, glibc reads files under `/proc` and `/sys` as they come and go, which a confined
+/// process may not do. Each would also cost pages of its own.
+#[allow(unsafe_code)]
+fn use_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only sets a number, and the process has one thread.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1)
+    };
 }

@@ -80,6 +80,9 @@ pub struct Record {
     pub(crate) variables: BTreeMap<String, String>,
     /// Where the apt of its base downloads from.
     pub(crate) apt: Vec<Download>,
+    /// Where the other package managers were last seen to download from.
+    #[serde(default)]
+    pub(crate) registries: Vec<Download>,
     /// The branch that work returns to.
     pub branch: String,
     /// Whether the disk may hold work of the project's that the user's repository does not.
@@ -109,6 +112,7 @@ impl Record {
             tools: Vec::new(),
             variables: BTreeMap::new(),
             apt: Vec::new(),
+            registries: Vec::new(),
             branch,
             unreturned: false,
             all_saved: false,

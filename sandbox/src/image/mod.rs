@@ -28,6 +28,7 @@ pub use self::agent::{AgentUpdate, update_agents};
 pub use self::base::{Base, update_base};
 use self::builder::Builder;
 pub use self::builder::copy_sparse;
+pub use self::oci::archive_identity;
 pub use self::registries::{downloads_from, known_registries, users_registries};
 pub use self::stack::{Stack, Tree};
 use crate::machine::Hardware;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -39,9 +39,7 @@ impl Images<'_> {
                 _ => None,
             };
             let from = match (source, &dockerfile) {
-                (ImageSource::Archive(path), _) => file_identity(path).with_context(|| {
-                    crate::Advice::new("cannot read it", "correct the path, or make the file with `docker save`")
-                })?,
+                (ImageSource::Archive(path), _) => archive_identity(path)?,
                 (_, dockerfile) => dockerfile.as_ref().map(|file| file.identity.clone()).unwrap_or_default(),
             };
             let (name, recipe) = (format!("{source} {:?}", self.settings.user), recipe::finish_image(""));
@@ -90,6 +88,11 @@ impl Images<'_> {
         }
         Ok((builder, image.config))
     }
+}
+
+pub fn archive_identity(path: &Path) -> Result<String> {
+    let advice = || crate::Advice::new("cannot read it", "correct the path, or make the file with `docker save`");
+    file_identity(path).with_context(advice)
 }
 
 fn is_root(user: &str) -> bool {

@@ -1,9 +1,9 @@
 //! Learns which hosts the package managers use. No registry's name is built in: a builder fetches one package with
 //! each client, under the user's own choice of mirrors, and the gateway notes where that led.
 
-use std::io;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
+use std::{io, thread};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -66,11 +66,15 @@ pub fn known_registries(folders: &Folders, settings: &Settings) -> Result<Vec<Do
 }
 
 impl Images<'_> {
-    /// Adds where `apt` and the other clients were seen to go.
-    pub fn allow_registries(&self, policy: &mut Policy, apt: &[Download]) -> Result<()> {
+    /// Adds where `apt` and the other clients were seen to go. `known` is what an earlier call found. Learning takes the
+    /// base, which is not worth building again for a kept sandbox that has its own.
+    pub fn allow_registries(&self, policy: &mut Policy, apt: &[Download], known: &mut Vec<Download>) -> Result<()> {
         policy.registries.extend_from_slice(apt);
         if policy.preset == Preset::Balanced {
-            policy.registries.extend(self.learn()?.allowed());
+            if known.is_empty() || self.store.get::<Base>(&Base::key(self.settings)).is_some() {
+                *known = self.learn()?.allowed();
+            }
+            policy.registries.extend_from_slice(known);
         }
         Ok(())
     }
@@ -93,18 +97,22 @@ impl Images<'_> {
             let (network, channel) = self.network_for_packages(base)?;
             let builder =
                 Builder::start(self, &Stack::of(base), draft, Needs::default().with_network(self, &network, channel))?;
-            let (mut npm_registries, mut yarn_registries, mut failed) = (Vec::new(), Vec::new(), false);
-            for client in ["npm", "yarn", "pip", "cargo"] {
-                let named = if client == "npm" { &mut npm_registries } else { &mut yarn_registries };
-                if builder
-                    .try_run(recipe::probe(client), &mut io::empty(), |line| named.extend(line.parse::<Url>()))
-                    .is_err()
-                {
-                    self.progress
-                        .note(&format!("{client} cannot reach its registry from here; a later start tries again"));
-                    failed = true;
-                }
+            let probe = &|client| {
+                let mut named = Vec::new();
+                let ran =
+                    builder.try_run(recipe::probe(client), &mut io::empty(), |line| named.extend(line.parse::<Url>()));
+                (named, ran.is_err().then_some(client))
+            };
+            let probed = thread::scope(|scope| {
+                let running = ["npm", "yarn", "pip", "cargo"].map(|client| scope.spawn(move || probe(client)));
+                running.map(|thread| thread.join().expect("the thread does not panic"))
+            });
+            let mut failed = false;
+            for client in probed.iter().filter_map(|(_, failure)| *failure) {
+                self.progress.note(&format!("{client} cannot reach its registry from here; a later start tries again"));
+                failed = true;
             }
+            let [(mut npm_registries, _), (yarn_registries, _), ..] = probed;
             npm_registries.dedup();
             let earlier = self.store.get::<Learned>(&key).map_or(0, |learned| learned.failures);
             let pause = Duration::from_secs(RETRY_SECONDS[earlier.min(RETRY_SECONDS.len() - 1)]);

@@ -32,7 +32,7 @@ impl Images<'_> {
         files: impl IntoIterator<Item = File>,
     ) -> Result<Workshop> {
         let mut config = access::for_build(self.folders, self.settings)?;
-        self.allow_registries(&mut config.policy, &base.apt)?;
+        self.allow_registries(&mut config.policy, &base.apt, &mut Vec::new())?;
         let (network, channel) = Network::start(config)?;
         let seed = tree.workspace.seed(tree.snapshot, tree.layer.map(|layer| &layer.contents))?;
         stack.put_on_top(disk::PROJECT, tree.layer.map(|layer| layer.digest.clone()));

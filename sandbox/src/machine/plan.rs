@@ -13,7 +13,7 @@ use vmrun_vmm::{Access, Spec, handoff};
 
 use super::template::Template;
 use super::{ANSWER_TIME, Boot, Hardware, Machine, silence};
-use crate::role::{Owned, Restore, Role};
+use crate::role::{Owned, Restore, Role, Waiting};
 use crate::shares::Shared;
 use crate::timing;
 
@@ -26,6 +26,19 @@ pub struct Plan {
     initramfs_parts: Vec<PathBuf>,
     shares: Vec<Shared>,
     network: OwnedFd,
+}
+
+/// A VMM's process, started so early that it has loaded by the time that there is a plan for it.
+pub(crate) struct EarlyVmm {
+    process: Waiting,
+    log: io::PipeReader,
+}
+
+impl EarlyVmm {
+    pub fn start() -> Result<Self> {
+        let (log, log_input) = io::pipe()?;
+        Ok(Self { process: Role::Vmm.start_early(&log_input)?, log })
+    }
 }
 
 impl Plan {
@@ -53,9 +66,10 @@ impl Plan {
     pub fn boot_cold(&self) -> Result<Machine> {
         let _initramfs = self.write_initramfs()?;
         let (ready, their_ready) = handoff::channel()?;
-        let mut machine = self.launch(their_ready, |channels, log| match &self.hardware.emulator {
-            Some(folder) => self.start_emulator(folder, channels, log),
-            None => Ok(vec![start(Role::Vmm, channels, log, &(&self.spec, &self.shares, None::<()>))?.0]),
+        let (log, log_input) = io::pipe()?;
+        let mut machine = self.launch(their_ready, log, move |channels| match &self.hardware.emulator {
+            Some(folder) => self.start_emulator(folder, channels, &log_input),
+            None => Ok(vec![start(Role::Vmm, channels, &log_input, &(&self.spec, &self.shares, None::<()>))?.0]),
         })?;
         let booted = set_socket_timeout(&ready, Timeout::Recv, Some(ANSWER_TIME))
             .map_err(Into::into)
@@ -65,14 +79,14 @@ impl Plan {
         Ok(machine)
     }
 
-    pub fn restore(&self, template: &mut Template) -> Result<Machine> {
+    pub fn restore(&self, template: &mut Template, EarlyVmm { process, log }: EarlyVmm) -> Result<Machine> {
         let key = template.key.clone();
         template.ensure(|output| self.make_template(output, &key))?;
         let (mut replies, warm) = (None, template.warm_pages());
         let is_recording = warm.is_none();
-        let mut machine = self.launch(handoff::channel()?.0, |channels, log| {
-            let orders = (&self.spec, &self.shares, Some(Restore { path: template.path(), key, warm }));
-            let (vmm, socket) = start(Role::Vmm, channels, log, &orders)?;
+        let mut machine = self.launch(handoff::channel()?.0, log, |channels| {
+            let (vmm, socket) = process.give(channels)?;
+            frame::write(&socket, &(&self.spec, &self.shares, Some(Restore { path: template.path(), key, warm })))?;
             replies = Some(socket);
             Ok(vec![vmm])
         })?;
@@ -86,15 +100,12 @@ impl Plan {
     /// The process gets none of the machine's channels, so nothing can ever be asked of its guest.
     fn make_template(&self, output: &Path, key: &str) -> Result<()> {
         let _initramfs = self.write_initramfs()?;
-        let mut replies = None;
-        let mut machine = self.launch(handoff::channel()?.0, |_, log| {
-            let (templater, socket) =
-                start(Role::Templater, &[], log, &(&self.spec, !self.shares.is_empty(), output, key))?;
-            replies = Some(socket);
-            Ok(vec![templater])
-        })?;
-        let made = replies.iter().try_for_each(wait_until_done);
-        made.map_err(|error| machine.explain(error.context("no template was made")))?;
+        let (log, log_input) = io::pipe()?;
+        let orders = (&self.spec, !self.shares.is_empty(), output, key);
+        let (templater, replies) = start(Role::Templater, &[], &log_input, &orders)?;
+        drop(log_input);
+        let mut machine = Machine::new(vec![templater], handoff::channel()?.0, None, log)?;
+        wait_until_done(&replies).map_err(|error| machine.explain(error.context("no template was made")))?;
         drop(machine);
         timing::mark("boot and save a template, for this and later starts");
         Ok(())
@@ -104,13 +115,12 @@ impl Plan {
     fn launch(
         &self,
         ready: OwnedFd,
-        start: impl FnOnce(&[BorrowedFd<'_>], &io::PipeWriter) -> Result<Vec<Owned>>,
+        log: io::PipeReader,
+        start: impl FnOnce(&[BorrowedFd<'_>]) -> Result<Vec<Owned>>,
     ) -> Result<Machine> {
         let ((dialer, their_dialer), (changes, reports)) = (handoff::channel()?, UnixStream::pair()?);
-        let (log_output, log_input) = io::pipe()?;
-        let processes =
-            start(&[their_dialer.as_fd(), ready.as_fd(), self.network.as_fd(), reports.as_fd()], &log_input)?;
-        Machine::new(processes, dialer, (!self.shares.is_empty()).then_some(changes), log_output)
+        let processes = start(&[their_dialer.as_fd(), ready.as_fd(), self.network.as_fd(), reports.as_fd()])?;
+        Machine::new(processes, dialer, (!self.shares.is_empty()).then_some(changes), log)
     }
 
     fn start_emulator(&self, folder: &Path, channels: &[BorrowedFd<'_>], log: &io::PipeWriter) -> Result<Vec<Owned>> {

@@ -1,18 +1,19 @@
 //! Fills a new sandbox's folder: its private repository, its layers and its disk.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use vmrun_protocol::{File, disk};
-use vmrun_workspace::{Project, Seed, Selection, Snapshot, Workspace};
+use vmrun_workspace::{Project, Remotes, Seed, Selection, Snapshot, Workspace};
 
 use super::{Start, Which};
 use crate::agent::Setting;
-use crate::image::{Base, Images, Stack, Tree, copy_sparse};
+use crate::image::{Base, Images, Stack, Tree, archive_identity, copy_sparse};
 use crate::settings::{ImageSource, Settings};
 use crate::shares::Shared;
 use crate::state::Record;
-use crate::{advise, guest_files, timing};
+use crate::{access, advise, guest_files, timing};
 
 const MAX_NAMED_PATHS: usize = 8;
 
@@ -21,9 +22,13 @@ impl Start<'_> {
         let (root, shadow) = (project.root(), |index: usize| self.sandbox.path(&format!("shadow-{index}")));
         let place = settings.workspace_folder.as_deref().unwrap_or(root);
         let own = (settings.share == Some(true)).then(|| Shared::project(root, place, &self.folders, shadow(0)));
+        let in_full = |path: &PathBuf| {
+            path.strip_prefix("~").map_or_else(|_| root.join(path), |rest| self.folders.home.join(rest))
+        };
+        let denied: Vec<_> = settings.never_mount.iter().map(in_full).collect();
         let mount = |(index, mount)| {
             let share = Shared::mount(mount, &self.folders, shadow(index))?;
-            share.check_against(&settings.never_mount).map(|()| share)
+            share.check_against(&denied).map(|()| share)
         };
         own.into_iter().chain((1..).zip(&settings.mount).map(mount)).collect()
     }
@@ -35,8 +40,11 @@ impl Start<'_> {
         project: Project,
         settings: &Settings,
         flags: Settings,
-    ) -> Result<(Record, Seed, Vec<File>)> {
+    ) -> Result<(Record, Remotes, Seed, Vec<File>)> {
         let sandbox = self.sandbox;
+        if let Some(ImageSource::Archive(path)) = &settings.image {
+            archive_identity(path).with_context(|| format!("cannot use the image {}", path.display()))?;
+        }
         timing::mark("find the project and read the settings");
         let (mut workspace, snapshot) = match &self.wish.review {
             Some(review) => self.pull_request(project, review, settings)?,
@@ -63,6 +71,7 @@ impl Start<'_> {
         stack.kernel = settings.kernel.as_deref().map_or(Ok(stack.kernel), |path| images.own_kernel(path))?;
         workspace.state.outputs = setup.map(|layer| layer.outputs).unwrap_or_default();
         let seed = workspace.seed(&snapshot, project_layer.as_ref().map(|layer| &layer.contents))?;
+        let remotes = access::remotes(&workspace, settings)?;
 
         let agent = self.agent.as_ref().map(|agent| agent.name.clone());
         let mut record = Record::new(&sandbox.name, agent, flags, workspace.state);
@@ -77,7 +86,7 @@ impl Start<'_> {
         record.branch = self.wish.branch.clone().unwrap_or(record.branch);
         record.is_named = matches!(self.wish.which, Which::Named(_));
         let files = self.agents_home(&record, settings, &secrets)?;
-        Ok((record, seed, files))
+        Ok((record, remotes, seed, files))
     }
 
     /// A pull request runs in what the user's own checkout calls for. A Dockerfile gets only what its base has.

@@ -154,19 +154,21 @@ impl Start<'_> {
 
         let mut images = Images::open(&self.folders, &settings, engine, self.progress)?;
         images.rebuild = self.wish.rebuild;
-        let (mut record, seed, mut files) = match existing {
-            Some(record) => (Record { flags, ..record }, None, Vec::new()),
+        let (mut record, remotes, seed, mut files) = match existing {
+            Some(record) => {
+                let remotes = access::remotes(&self.sandbox.workspace(&record)?, &settings)?;
+                (Record { flags, ..record }, remotes, None, Vec::new())
+            }
             None => self
                 .create(&images, project.clone(), &settings, flags)
-                .map(|(record, seed, files)| (record, Some(seed), files))?,
+                .map(|(record, remotes, seed, files)| (record, remotes, Some(seed), files))?,
         };
         record.shares.extend(shares);
         record.holds_login |= self.agent.is_some() && settings.sign_in() == SignIn::Guest;
         record.workspace.set_signing(settings.sign == Some(true));
         let workspace = self.sandbox.workspace(&record)?;
         record.shares.iter_mut().try_for_each(|share| share.prepare(&workspace))?;
-        images.allow_registries(&mut gateway.policy, &record.apt)?;
-        let remotes = access::remotes(&workspace, &settings)?;
+        images.allow_registries(&mut gateway.policy, &record.apt, &mut record.registries)?;
         let described = access::describe(&gateway.policy, &lent.lent, &remotes, settings.allow_push == Some(true));
         described.iter().chain(&lent.notes).for_each(|line| self.progress.note(line));
 

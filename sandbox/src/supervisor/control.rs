@@ -127,7 +127,7 @@ fn answer(connection: UnixStream, run: &OnceLock<Arc<Run>>) -> Result<()> {
             console::attach(run, connection, Some(streams))
         }
         Order::Exec { arguments, streams, folder, variables } => {
-            run.branch()?;
+            run.require_open()?;
             let environment = [&run.command.environment[..], &variables].concat();
             reply(&connection, Ok(()))?;
             let exit = console::exec(
@@ -151,7 +151,7 @@ fn answer(connection: UnixStream, run: &OnceLock<Arc<Run>>) -> Result<()> {
             reply(&connection, merged)
         }
         Order::Sync => reply(&connection, run.with_workspace(|workspace| Ok(workspace.sync(guest)?))),
-        Order::Rule(change) => reply(&connection, run.branch().and_then(|_| run.change_rule(&change))),
+        Order::Rule(change) => reply(&connection, run.require_open().and_then(|()| run.change_rule(&change))),
         Order::Check(probe) => reply(&connection, Ok(probe.against(&run.network.policy()))),
         Order::Publish(more) => {
             let added = more.map(|ports| run.ports.serve(ports::bind(ports)?, guest)).transpose();

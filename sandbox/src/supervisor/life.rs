@@ -1,5 +1,6 @@
 //! One run of a sandbox, from boot to the decision to keep or remove it.
 
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -22,11 +23,26 @@ use super::{Launch, Report, Summary, control, git, ports};
 use crate::account::{Account, Ending, Spend};
 use crate::desktop::Notifier;
 use crate::log::{self, Log};
-use crate::machine::{Boot, Machine};
+use crate::machine::{Boot, EarlyVmm, Machine};
 use crate::network::{Heard, Network, Starting};
 use crate::settings::Settings;
 use crate::state::Sandbox;
 use crate::{Advice, guest_files, lock, since_epoch, timing};
+
+/// The processes that are started before there are orders for them.
+pub struct Early {
+    gateway: Starting,
+    /// The channel on which the gateway takes connections.
+    channel: OwnedFd,
+    vmm: EarlyVmm,
+}
+
+impl Early {
+    pub fn start() -> Result<Self> {
+        let (vmm, (gateway, channel)) = (EarlyVmm::start()?, Starting::new()?);
+        Ok(Self { gateway, channel, vmm })
+    }
+}
 
 struct Booted {
     machine: Machine,
@@ -35,11 +51,11 @@ struct Booted {
     ports: ports::Ports,
 }
 
-pub fn live(sandbox: Sandbox, mut launch: Launch, terminal: UnixStream) -> Result<()> {
+pub fn live(sandbox: Sandbox, mut launch: Launch, early: Result<Early>, terminal: UnixStream) -> Result<()> {
     let (sender, happenings) = mpsc::sync_channel(256);
     let (progress, slot) = (Arc::new(Mutex::new(first_progress(&launch))), Arc::new(OnceLock::new()));
     let listening = control::listen(&sandbox.lock, slot.clone()).context("cannot listen for orders");
-    let booted = listening.and_then(|()| boot(&sandbox, &mut launch, hear(progress.clone(), sender.clone())));
+    let booted = listening.and_then(|()| boot(&sandbox, &mut launch, early?, hear(progress.clone(), sender.clone())));
     let Booted { mut machine, network, workspace, ports } = match booted {
         Ok(booted) => booted,
         Err(error) => {
@@ -141,19 +157,19 @@ fn hear(progress: Arc<Mutex<Progress>>, happenings: SyncSender<Happening>) -> im
     }
 }
 
-fn boot(sandbox: &Sandbox, launch: &mut Launch, hear: impl Fn(Heard) + Send + 'static) -> Result<Booted> {
+fn boot(sandbox: &Sandbox, launch: &mut Launch, early: Early, hear: impl Fn(Heard) + Send + 'static) -> Result<Booted> {
     let publish = launch.settings.publish.iter().filter(|_| !launch.manner.is_errand);
     let bound = publish.copied().map(ports::bind).collect::<Result<Vec<_>>>()?;
     let log = Log::at(sandbox.path(log::NETWORK));
     timing::mark("start the supervisor");
-    let ((gateway, channel), config) = (Starting::new()?, std::mem::take(&mut launch.gateway));
+    let (Early { gateway, channel, vmm }, config) = (early, std::mem::take(&mut launch.gateway));
     let network = thread::spawn(move || gateway.configure(config, Some(log), hear));
     let layers: Vec<_> = launch.record.layers.iter().map(String::as_str).collect();
     let all = launch.record.layers.iter().chain(&launch.record.tools);
     let read_only =
         all.map(|layer| Disk { serial: layer.clone(), path: sandbox.path(layer), access: Access::ReadOnly });
     let writable = Disk { serial: disk::WRITABLE.into(), path: sandbox.path("disk"), access: Access::Durable };
-    let mut machine = Machine::boot(Boot {
+    let boot = Boot {
         hardware: &launch.hardware,
         kernel: sandbox.path("kernel"),
         initramfs: vec![sandbox.path("modules")],
@@ -161,7 +177,8 @@ fn boot(sandbox: &Sandbox, launch: &mut Launch, hear: impl Fn(Heard) + Send + 's
         shares: &launch.record.shares,
         network: Some(channel),
         folder: sandbox.folder(),
-    })?;
+    };
+    let mut machine = Machine::boot_with(boot, Some(vmm))?;
 
     let network = network.join().expect("the thread does not panic")?;
     timing::mark("wait for the gateway");

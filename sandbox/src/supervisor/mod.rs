@@ -137,6 +137,8 @@ impl Summary {
 }
 
 pub(crate) fn run(terminal: UnixStream, lock: File) -> Result<()> {
+    // They load while the command that started this one is still waiting for git.
+    let early = life::Early::start();
     let launch: Launch = frame::read(&terminal)?;
-    life::live(Sandbox::adopt(&launch.folders, launch.name.clone(), lock), launch, terminal)
+    life::live(Sandbox::adopt(&launch.folders, launch.name.clone(), lock), launch, early, terminal)
 }

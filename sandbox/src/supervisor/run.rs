@@ -91,6 +91,10 @@ impl Run {
         self.sandbox.write(record)
     }
 
+    pub fn require_open(&self) -> Result<()> {
+        self.branch().map(drop)
+    }
+
     pub fn branch(&self) -> Result<String> {
         Ok(lock(&self.record).as_ref().ok_or(Closed)?.branch.clone())
     }

@@ -132,6 +132,8 @@ fn init_writes_a_file_that_is_read_and_claude_codes_own_settings_count() {
     let check = |arguments: &[&str]| user.vmrun(&[&["net", "check"], arguments].concat()).code.unwrap();
     assert_eq!([check(&["mine.test"]), check(&["-X", "POST", "mine.test"]), check(&["theirs.test"])], [0, 1, 1]);
     user.inside(&["--mount", "../taxes"], "true").says(125, "is not to be read");
-    user.configure("net = 'locked'");
+    user.configure("net = 'locked'\nnever-mount = ['~/letters']");
     assert_eq!(check(&["mine.test"]), 1);
+    user.write("letters/first", "");
+    user.inside(&["--mount", "../letters"], "true").says(125, "is not to be read");
 }

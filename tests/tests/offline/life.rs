@@ -18,8 +18,8 @@ fn work_comes_back_when_a_script_is_killed_and_its_command_ignores_the_hang_up()
 }
 
 #[test]
-fn a_killed_machine_is_kept_and_gives_its_work_back_when_resumed() {
-    let user = User::with_repository();
+fn a_killed_machine_is_kept_and_gives_its_work_back_when_resumed_without_the_cache() {
+    let mut user = User::with_repository();
     let script = "echo synced > notes.txt; echo kept > ~/file; sync; echo ready; sleep 1000";
     let mut vmrun = user.spawn(&["run", "--name", "crash", "-e", "FLAG=saved", "--", "sh", "-c", script]);
     assert_eq!(vmrun.line(), "ready");
@@ -32,6 +32,10 @@ fn a_killed_machine_is_kept_and_gives_its_work_back_when_resumed() {
     eventually("all processes to end", || started.iter().all(processes::Process::is_gone).then_some(()));
     assert!(user.vmrun(&["ls"]).ok().contains("stopped, holds work"));
 
+    // Only the emulator is left of the cache, and there is no network to build anything from.
+    user.shell("mkdir -p ~/cache/vmrun/records; cd $XDG_CACHE_HOME/vmrun; cp -a --parents folders records/emulator* ~/cache/vmrun");
+    let cache = user.home.path().join("cache");
+    user.set("XDG_CACHE_HOME", cache.to_str().unwrap());
     assert_eq!(user.inside(&["--name", "crash"], "cat ~/file; echo $FLAG").ok(), "kept\nsaved");
     assert_eq!(user.shell("git show vmrun/crash:notes.txt"), "synced");
     user.vmrun(&["rm", "crash"]).ok();

@@ -109,7 +109,7 @@ impl Restorer {
             return Err(Error::BadTemplate("it is from another CPU"));
         }
         saved.processors.restore(&machine.vm, &machine.vcpus)?;
-        warm.map(&machine.memory, &machine.vcpus[0]);
+        warm.map(&machine.memory, &machine.vcpus);
         machine.bus.ports.restore(saved.ports)?;
         machine.bus.devices().zip(saved.devices).try_for_each(|(mut device, saved)| device.restore(saved))?;
         Ok(machine)

@@ -3,9 +3,10 @@
 //! A list is only a hint: a wrong one costs time and memory, up to a limit, and changes nothing that the guest sees.
 
 use std::fs::File;
-use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{io, thread};
 
 use kvm_bindings::kvm_pre_fault_memory;
 use kvm_ioctls::VcpuFd;
@@ -17,6 +18,9 @@ use super::memory::{self, HUGE_PAGE_BYTES, Memory, PAGE_BYTES};
 use crate::Error;
 
 const MAX_BYTES: usize = 128 << 20;
+const MAX_THREADS: usize = 4;
+/// How many runs a thread takes at a time. Neighbours share page tables, and their locks.
+const BATCH: usize = 32;
 /// `_IOWR(KVMIO, 0xd5, struct kvm_pre_fault_memory)`, since Linux 6.11.
 const KVM_PRE_FAULT_MEMORY: libc::Ioctl = 0xc040_aed5;
 // Bits of an entry in `/proc/self/pagemap`.
@@ -70,19 +74,31 @@ impl Recorder {
 
 impl WarmPages {
     /// Where the host's kernel is too old for a part of this, the guest is only slower.
-    pub(super) fn map(&self, memory: &Memory, vcpu: &VcpuFd) {
+    pub(super) fn map(&self, memory: &Memory, vcpus: &[VcpuFd]) {
         let mut room = Some(MAX_BYTES);
         let fits = |run: &&Run| {
             room = room.and_then(|room| room.checked_sub(run.bytes.max(PAGE_BYTES)));
             room.is_some()
         };
-        let mut kvm_can = true;
-        for run in self.0.iter().take_while(fits) {
-            if run.is_written {
-                memory::populate(&memory.ram, (GuestAddress(run.address), run.bytes));
+        let (runs, next) = (&self.0[..self.0.iter().take_while(fits).count()], AtomicUsize::new(0));
+        // All vCPUs share one set of page tables, but each takes one call at a time.
+        let map_with = &|vcpu| {
+            let mut kvm_can = true;
+            while let Some(batch) = runs.chunks(BATCH).nth(next.fetch_add(1, Ordering::Relaxed)) {
+                for run in batch {
+                    if run.is_written {
+                        memory::populate(&memory.ram, (GuestAddress(run.address), run.bytes));
+                    }
+                    kvm_can = kvm_can && pre_fault(vcpu, run);
+                }
             }
-            kvm_can = kvm_can && pre_fault(vcpu, run);
-        }
+        };
+        thread::scope(|scope| {
+            for vcpu in vcpus.iter().take(MAX_THREADS).skip(1) {
+                let _ = thread::Builder::new().spawn_scoped(scope, move || map_with(vcpu));
+            }
+            map_with(&vcpus[0]);
+        });
     }
 }
 
