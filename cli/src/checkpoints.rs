@@ -3,19 +3,15 @@
 use anyhow::Result;
 use serde_json::json;
 use vmrun_sandbox::state::Name;
-use vmrun_sandbox::{Advice, Handle, Task, Wish};
+use vmrun_sandbox::{Advice, Handle, Task, Wish, resume_command};
 
-use crate::progress::Bars;
+use crate::progress::during;
 use crate::{manage, output, say, start, terminal};
 
-fn copying<T>(action: impl FnOnce() -> Result<T>) -> Result<T> {
-    let progress = Bars::new();
-    progress.wait("Copying the disk");
-    action()
-}
+const COPYING: &str = "Copying the disk";
 
 pub fn take(sandbox: &Handle, label: Option<Name>) -> Result<u8> {
-    let (number, name) = (copying(|| sandbox.checkpoint(label.map(|label| label.to_string())))?, &sandbox.name);
+    let (number, name) = (during(COPYING, || sandbox.checkpoint(label.map(|label| label.to_string())))?, &sandbox.name);
     say::note(&format!("saved checkpoint {number}; `vmrun rewind {name} --to {number}` returns to it"));
     Ok(0)
 }
@@ -41,11 +37,11 @@ pub fn rewind(sandbox: &Handle, to: Option<&str>, resume: bool) -> Result<u8> {
         // A sandbox that no longer starts is a good reason to rewind.
         say::error(&Advice::of(&error));
     }
-    let (number, present) = (checkpoint.number, copying(|| sandbox.rewind(checkpoint))?);
+    let (number, present) = (checkpoint.number, during(COPYING, || sandbox.rewind(checkpoint))?);
     say::note(&format!("{name} is back at checkpoint {number}; what it left is checkpoint {present}"));
     let (streams, agent) = (terminal::streams(), sandbox.record()?.agent);
     if !resume || !streams.interactive() {
-        say::hint(&format!("`vmrun {} --name {name}` resumes it", agent.as_deref().unwrap_or("shell")));
+        say::hint(&format!("`{}` resumes it", resume_command(name, agent.as_deref())));
         return Ok(0);
     }
     let task = agent.map_or(Task::Shell, |name| Task::Agent { name, prompt: None, arguments: Vec::new() });
@@ -54,11 +50,7 @@ pub fn rewind(sandbox: &Handle, to: Option<&str>, resume: bool) -> Result<u8> {
 
 pub fn fork(sandbox: &Handle, from: Option<&str>, name: Option<Name>) -> Result<u8> {
     let from = from.map(|from| sandbox.find_checkpoint(Some(from))).transpose()?;
-    let copy = copying(|| sandbox.fork(from, name))?;
-    say::hint(&format!(
-        "`vmrun {} --name {}` starts the copy",
-        copy.record()?.agent.as_deref().unwrap_or("shell"),
-        copy.name
-    ));
+    let copy = during(COPYING, || sandbox.fork(from, name))?;
+    say::hint(&format!("`{}` starts the copy", resume_command(&copy.name, copy.record()?.agent.as_deref())));
     output::print(&format!("{}\n", copy.name))
 }

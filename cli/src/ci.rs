@@ -1,5 +1,7 @@
 //! Keeps a guest's output from giving orders to a CI runner.
 
+use std::io::{self, Write};
+
 use anyhow::Result;
 
 use crate::arguments::Command;
@@ -17,7 +19,7 @@ pub fn turn_commands_off(command: &Command) -> Result<()> {
             | Command::Completions { .. }
     );
     if !shows_no_guest && std::env::var_os("GITHUB_ACTIONS").is_some() {
-        eprintln!("::stop-commands::{:032x}", u128::from_ne_bytes(vmrun_sandbox::random()?));
+        writeln!(io::stderr(), "::stop-commands::{:032x}", u128::from_ne_bytes(vmrun_sandbox::random()?))?;
     }
     Ok(())
 }

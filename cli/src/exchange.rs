@@ -7,6 +7,7 @@ use anyhow::Result;
 use vmrun_sandbox::{Handle, Task, Wish};
 use vmrun_workspace::Merged;
 
+use crate::progress::during;
 use crate::{advise, output, say, start, terminal};
 
 const MAX_LISTED: usize = 20;
@@ -15,7 +16,7 @@ const CONFLICT: u8 = 1;
 
 pub fn diff(sandbox: &Handle, stat: bool, as_json: bool) -> Result<u8> {
     sandbox.require_clone()?;
-    let workspace = sandbox.latest()?;
+    let workspace = during("Saving the latest work", || sandbox.latest())?;
     if as_json {
         return output::json(&workspace.changed_files()?);
     }
@@ -51,7 +52,7 @@ pub fn diff(sandbox: &Handle, stat: bool, as_json: bool) -> Result<u8> {
 }
 
 pub fn apply(sandbox: &Handle, named: &[PathBuf]) -> Result<u8> {
-    let ((merged, backup), name) = (sandbox.apply(named)?, &sandbox.name);
+    let ((merged, backup), name) = (during("Applying the changes", || sandbox.apply(named))?, &sandbox.name);
     let status = show(
         &merged,
         "applied",
@@ -60,9 +61,7 @@ pub fn apply(sandbox: &Handle, named: &[PathBuf]) -> Result<u8> {
     if merged.backed_up {
         say::note(&format!("what it replaced is in {}", backup.display()));
     }
-    for (path, reason) in merged.skipped.iter().take(MAX_LISTED) {
-        say::note(&format!("left {path} alone: {reason}"));
-    }
+    list(&merged.skipped, |(path, reason)| say::note(&format!("left {path} alone: {reason}")));
     if !merged.skipped.is_empty() {
         say::hint(&format!("after reading it, take such a file with `vmrun apply {name} -- PATH`"));
     }
@@ -70,7 +69,7 @@ pub fn apply(sandbox: &Handle, named: &[PathBuf]) -> Result<u8> {
 }
 
 pub fn sync(sandbox: &Handle) -> Result<u8> {
-    match sandbox.sync()? {
+    match during("Merging your work in", || sandbox.sync())? {
         Some(merged) => Ok(show_sync(&merged)),
         None => start::run(&Wish::resume(&sandbox.name, Task::Sync, Default::default())),
     }
@@ -78,7 +77,7 @@ pub fn sync(sandbox: &Handle) -> Result<u8> {
 
 pub fn push(sandbox: &Handle, remote: Option<String>, with_untracked: bool) -> Result<u8> {
     start::bring_back(sandbox)?;
-    let (workspace, name) = (sandbox.returned()?, &sandbox.name);
+    let (workspace, name) = (during("Bringing the work back", || sandbox.returned())?, &sandbox.name);
     let no_branch = || {
         advise(
             format!("the sandbox {name} has no branch in your repository"),
@@ -96,11 +95,13 @@ pub fn push(sandbox: &Handle, remote: Option<String>, with_untracked: bool) -> R
     let untracked = workspace.users_untracked_in(&commit)?;
     if !untracked.is_empty() && !with_untracked {
         say::labelled(say::WARNING, "warning:", &format!("{branch} holds files that you had left untracked:"));
-        untracked.iter().take(MAX_LISTED).for_each(|path| say::detail(path));
+        list(&untracked, |path| say::detail(path));
         if terminal::confirm(&format!("Push them to {}?", say::inert(&remote.name))) != Some(true) {
             return Err(advise("nothing was pushed", "--with-untracked pushes them too"));
         }
     }
+    // SSH may ask for a passphrase, which a spinner would wipe out.
+    say::note(&format!("pushing {branch}"));
     workspace.push(&remote, &commit, &branch)?;
     say::note(&format!("pushed {branch} to {}", remote.name));
     Ok(0)
@@ -125,9 +126,16 @@ fn show(merged: &Merged, verb: &str, advice: &str) -> u8 {
     } else {
         say::note(&format!("{verb} {}", say::count(paths.len(), "file")));
     }
-    paths.iter().take(MAX_LISTED).for_each(|path| say::detail(path));
+    list(paths, |path| say::detail(path));
     if has_conflicts {
         say::hint(advice);
     }
     if has_conflicts { CONFLICT } else { 0 }
+}
+
+fn list<T>(items: &[T], show: impl Fn(&T)) {
+    items.iter().take(MAX_LISTED).for_each(show);
+    if items.len() > MAX_LISTED {
+        say::detail(&format!("and {} more", items.len() - MAX_LISTED));
+    }
 }

@@ -28,7 +28,7 @@ pub fn run(command: Image) -> Result<u8> {
         Image::Build { force, options } => {
             let wish = Wish { rebuild: force, which: Which::New, ..options.wish(Task::Shell) };
             prepare(&wish, &Bars::new())?.discard()?;
-            say::note("all that this project's sandboxes boot from is built");
+            say::note("this project's layers are built");
             Ok(0)
         }
         Image::Rm { names } => {

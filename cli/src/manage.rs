@@ -10,10 +10,11 @@ use vmrun_sandbox::screen::Filter;
 use vmrun_sandbox::state::Name;
 use vmrun_sandbox::{Advice, Folders, Handle, Status};
 
-use crate::progress::Bars;
+use crate::progress::during;
 use crate::terminal::Output;
 use crate::{OWN_FAILURE, advise, output, say, start, summary};
 
+const REMOVING: &str = "Removing the sandbox";
 const PRUNE_AGE_SECONDS: u64 = 7 * 86_400;
 
 pub fn list(as_json: bool) -> Result<u8> {
@@ -26,7 +27,7 @@ pub fn list(as_json: bool) -> Result<u8> {
     let (mut entries, mut rows) = (Vec::new(), Vec::new());
     for (sandbox, status) in all.iter().zip(statuses) {
         let Ok(record) = sandbox.record().inspect_err(|error| say::error(&Advice::of(error))) else { continue };
-        let unreturned = status == Status::Stopped && record.unreturned;
+        let unreturned = status == Status::Stopped && sandbox.holds_work().unwrap_or(record.unreturned);
         let (state, detail, spending) = match status {
             Status::Running { dollars, is_limited: true, .. } => ("running", ", at its usage limit", dollars),
             Status::Running { dollars, is_attached, .. } => {
@@ -84,10 +85,8 @@ pub fn stop(names: Vec<Name>, force: bool) -> Result<u8> {
 }
 
 pub fn stop_one(sandbox: &Handle, force: bool) -> Result<()> {
-    let (name, asked_at, progress) = (&sandbox.name, vmrun_sandbox::since_epoch().as_secs(), Bars::new());
-    progress.wait("Stopping the sandbox");
-    let was_running = sandbox.stop(force)?;
-    drop(progress);
+    let (name, asked_at) = (&sandbox.name, vmrun_sandbox::since_epoch().as_secs());
+    let was_running = during("Stopping the sandbox", || sandbox.stop(force))?;
     say::note(&format!("{name} {}", if was_running { "is stopped" } else { "was not running" }));
     match sandbox.account()?.filter(|account| account.ending.is_some_and(|(_, time)| time >= asked_at)) {
         _ if sandbox.record().is_ok_and(|record| record.workspace.review.is_some()) => {}
@@ -104,13 +103,13 @@ pub fn remove(names: Vec<Name>, force: bool) -> Result<u8> {
     Ok(for_each(names.into_iter().map(Some).collect(), |sandbox| {
         let name = &sandbox.name;
         if force {
-            sandbox.stop(true)?;
+            during("Stopping the sandbox", || sandbox.stop(true))?;
         } else if sandbox.is_running() {
             return Err(advise(format!("the sandbox {name} is running"), format!("`vmrun stop {name}` ends it first")));
         } else if let Err(error) = start::bring_back(sandbox) {
             say::error(&Advice::of(&error));
         }
-        sandbox.remove(force)
+        during(REMOVING, || sandbox.remove(force))
     }))
 }
 
@@ -122,7 +121,11 @@ pub fn prune(dry_run: bool) -> Result<u8> {
             sandbox.record().is_ok_and(|record| !record.is_named && record.last_started + PRUNE_AGE_SECONDS < now);
         if is_old && !sandbox.is_running() && sandbox.holds_work().is_ok_and(|holds| !holds) {
             let size = sandbox.disk_bytes();
-            if dry_run || sandbox.remove(false).inspect_err(|error| say::error(&Advice::of(error))).is_ok() {
+            if dry_run
+                || during(REMOVING, || sandbox.remove(false))
+                    .inspect_err(|error| say::error(&Advice::of(error)))
+                    .is_ok()
+            {
                 output::print(&format!("{}\n", sandbox.name))?;
                 (count, bytes) = (count + 1, bytes + size);
             }

@@ -33,12 +33,33 @@ pub fn inert_json(json: &str) -> String {
     json.chars().map(escaped).collect()
 }
 
+/// Of the terminal that standard output is. A pipe has room for anything.
+pub fn columns() -> usize {
+    console::Term::stdout().size_checked().map_or(usize::MAX, |(_, columns)| columns.into())
+}
+
 /// Every cell is made inert.
 pub fn table<const N: usize>(heading: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    table_within(columns(), heading, rows)
+}
+
+/// The last column may wrap. Where the others would, each row becomes a block with a line for each cell.
+fn table_within<const N: usize>(
+    room: usize,
+    heading: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
     let rows: Vec<_> =
         [heading.map(String::from)].into_iter().chain(rows).map(|row| row.map(|cell| say::inert(&cell))).collect();
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    if widths[..N - 1].iter().map(|width| width + 2).sum::<usize>() + heading[N - 1].len() > room {
+        let width = heading.iter().map(|title| title.len()).max().unwrap_or(0);
+        let block = |row: &[String; N]| {
+            heading.iter().zip(row).map(|(title, cell)| format!("{title:width$}  {cell}\n")).collect()
+        };
+        return rows[1..].iter().map(block).collect::<Vec<String>>().join("\n");
+    }
     let line =
         |row: &[String; N]| row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>();
     rows.iter().map(|row| line(row).trim_end().to_owned() + "\n").collect()
@@ -70,4 +91,18 @@ pub fn bytes(count: u64) -> String {
 
 pub fn dollars(amount: f64) -> String {
     if amount > 0.0 && amount < 0.01 { format!("${amount:.4}") } else { format!("${amount:.2}") }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_table_that_is_too_wide_becomes_blocks() {
+        let table = |room| {
+            table_within(room, ["NAME", "FOR"], [["first", "a long text"], ["b", "c"]].map(|row| row.map(Into::into)))
+        };
+        assert_eq!(table(10), "NAME   FOR\nfirst  a long text\nb      c\n");
+        assert_eq!(table(9), "NAME  first\nFOR   a long text\n\nNAME  b\nFOR   c\n");
+    }
 }

@@ -1,11 +1,10 @@
 //! Shows long work: as a bar on a terminal, and as one line for each step elsewhere.
 
-use std::io::{self, IsTerminal};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use vmrun_sandbox::{Progress, Size};
 
 use crate::say;
@@ -23,10 +22,21 @@ struct State {
     waiting: Option<(&'static str, Instant)>,
 }
 
+/// Shows a spinner if `action` lasts. It must print nothing itself.
+pub fn during<T>(title: &'static str, action: impl FnOnce() -> T) -> T {
+    let progress = Bars::new();
+    progress.wait(title);
+    action()
+}
+
+fn can_draw() -> bool {
+    !ProgressDrawTarget::stderr().is_hidden()
+}
+
 impl Bars {
     pub fn new() -> Self {
         let bars = Self(Arc::default());
-        if io::stderr().is_terminal() {
+        if can_draw() {
             let state = Arc::downgrade(&bars.0);
             thread::spawn(move || {
                 while let Some(()) = state.upgrade().map(|state| lock(&state).tick()) {
@@ -62,7 +72,7 @@ impl State {
 impl Progress for Bars {
     fn step(&self, title: &str, size: Size) {
         self.clear();
-        if io::stderr().is_terminal() { lock(&self.0).bar = Some(bar(title, size)) } else { say::note(title) }
+        if can_draw() { lock(&self.0).bar = Some(bar(title, size)) } else { say::note(title) }
     }
 
     fn advance(&self, amount: u64) {
@@ -86,8 +96,8 @@ impl Drop for Bars {
 fn bar(title: &str, size: Size) -> ProgressBar {
     let (length, template) = match size {
         Size::Unknown => (0, "{spinner} {wide_msg} {elapsed}"),
-        Size::Bytes(bytes) => (bytes, "{spinner} {msg} {wide_bar} {bytes}/{total_bytes}"),
-        Size::Items(count) => (count, "{spinner} {msg} {wide_bar} {percent}% {elapsed}"),
+        Size::Bytes(bytes) => (bytes, "{spinner} {wide_msg} {bar:12} {bytes}/{total_bytes}"),
+        Size::Items(count) => (count, "{spinner} {wide_msg} {bar:12} {percent}% {elapsed}"),
     };
     let style = ProgressStyle::with_template(template).expect("the templates are fixed");
     ProgressBar::new(length).with_style(style).with_message(say::inert(title))

@@ -8,14 +8,18 @@ use vmrun_sandbox::supervisor::{Connection, Report, Summary};
 use vmrun_sandbox::{Handle, NoCredential, Task, Wish, prepare, timing};
 
 use crate::attach::{self, Part};
-use crate::progress::Bars;
+use crate::progress::{Bars, during};
 use crate::{output, say, sign_in, summary, terminal};
+
+const WAITING: &str = "Waiting for the sandbox";
 
 pub fn run(wish: &Wish) -> Result<u8> {
     let progress = Bars::new();
+    progress.wait("Preparing the sandbox");
     let prepared = match prepare(wish, &progress).map_err(anyhow::Error::downcast::<NoCredential>) {
         Ok(prepared) => prepared,
         Err(Ok(missing)) if wish.streams.stdin_is_terminal && wish.streams.stderr_is_terminal => {
+            progress.clear();
             sign_in::take_token(&missing.agent, &missing.choices).and_then(|()| prepare(wish, &progress))?
         }
         Err(Ok(missing)) => return Err(missing.choices.into()),
@@ -35,13 +39,14 @@ pub fn run(wish: &Wish) -> Result<u8> {
 }
 
 pub fn attach(sandbox: &Handle) -> Result<u8> {
-    Ok(status(follow(sandbox.attach(terminal::streams())?, Part::Visitor, Bars::new())?, "the command".as_ref()))
+    let connection = during(WAITING, || sandbox.attach(terminal::streams()))?;
+    Ok(status(follow(connection, Part::Visitor, Bars::new())?, "the command".as_ref()))
 }
 
 pub fn exec(sandbox: &Handle, mut command: Vec<OsString>) -> Result<u8> {
     command.extend(command.is_empty().then(|| "bash".into()));
     let streams = terminal::streams();
-    match sandbox.exec(command.clone(), streams)? {
+    match during(WAITING, || sandbox.exec(command.clone(), streams))? {
         Some(connection) => {
             Ok(status(follow(connection, Part::Owner { may_detach: false }, Bars::new())?, &command[0]))
         }

@@ -38,7 +38,7 @@ pub fn show(summary: &Summary, program: &OsStr) -> u8 {
         show_work(name, account, *kept);
     }
     if *kept && account.stuck.is_none() && summary.exit.is_ok() && summary.synced.is_none() {
-        let resume = format!("vmrun {} --name {name}", summary.agent.as_deref().unwrap_or("shell"));
+        let resume = vmrun_sandbox::resume_command(name, summary.agent.as_deref());
         say::note(&format!("the sandbox is kept: `{resume}` resumes it, and `vmrun rm {name}` removes it"));
     }
     match (&summary.exit, &summary.synced) {

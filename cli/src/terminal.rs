@@ -63,6 +63,9 @@ pub fn confirm(question: &str) -> Option<bool> {
 
 pub fn ask_hidden(prompt: &str) -> io::Result<String> {
     let terminal = console::Term::stderr();
+    if !terminal.is_term() {
+        return Err(io::Error::other("standard error is not a terminal to ask on; pipe the value in instead"));
+    }
     terminal.write_str(&format!("{prompt} "))?;
     terminal.read_secure_line()
 }

@@ -121,7 +121,7 @@ pub enum Command {
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
     },
-    /// Run a stranger's pull request, with none of your files or credentials, for 30 minutes at most
+    /// Run a stranger's pull request, with none of your files or credentials, for 30 minutes by default
     #[command(after_help = "Example:\n  vmrun pr 123 -- sh -c 'npm ci && npm test'")]
     Pr(Box<ReviewStart>),
 

@@ -34,7 +34,7 @@ struct Report {
 }
 
 pub fn show(sandbox: &Handle, as_page: bool, as_json: bool) -> Result<u8> {
-    let report = Report::of(sandbox, as_page || as_json)?;
+    let report = crate::progress::during("Saving the latest work", || Report::of(sandbox, as_page || as_json))?;
     match (as_page, as_json) {
         (true, _) => output::print(&page::of(&report).into_string()),
         (_, true) => output::json(&report),
@@ -181,7 +181,7 @@ impl Report {
 
     /// How fast it spent, from start to end, as one line.
     fn curve(&self) -> Option<String> {
-        const WIDTH: u64 = 40;
+        const WIDTH: u64 = 24;
         let (samples, seconds) = (&self.account.spend.over_time, self.seconds.filter(|&seconds| seconds >= WIDTH)?);
         let until = |column: u64| {
             let time = self.account.started + seconds * column / WIDTH;
