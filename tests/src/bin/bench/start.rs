@@ -10,6 +10,8 @@ pub fn measure(rivals: &Rivals) {
     output(&mut rivals.msb(&format!("create {their_size} --name source base")));
     output(&mut rivals.msb("snapshot create ready -q --full --sandbox source"));
     output(&mut rivals.msb("stop source"));
+    // Its layer is a long job, which the lab survives better with one CPU.
+    output(&mut rivals.vmrun("large", "image build --cpus 1"));
     let run = |project| time([rivals.vmrun(project, &format!("run {our_size} -- true"))]);
     let mut edits = 0..;
     let [small, cold, large, restored] = rivals.alternate([
