@@ -28,6 +28,7 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use clap::error::{ContextKind, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser};
 use vmrun_sandbox::agent::Agent;
 use vmrun_sandbox::{Advice, Folders, Handle, Review, Task, Wish};
@@ -111,6 +112,16 @@ fn run(command: Command) -> Result<u8> {
 
 fn show_usage(usage: &clap::Error) -> u8 {
     let _ = usage.print();
+    let context = |kind| usage.get(kind).map(ToString::to_string).unwrap_or_default();
+    if usage.kind() == ErrorKind::UnknownArgument && !context(ContextKind::InvalidArg).starts_with('-') {
+        match context(ContextKind::Usage) {
+            line if line.contains("[-- <AGENT") => {
+                say::hint("a task goes in quotes after -p, and the agent's own arguments after `--`")
+            }
+            line if line.contains("[-- <") => say::hint("what follows the options goes after `--`"),
+            _ => {}
+        }
+    }
     if usage.use_stderr() { OWN_FAILURE } else { 0 }
 }
 

@@ -5,6 +5,7 @@ use std::io::Read;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use vmrun_gateway::policy::Preset;
 use vmrun_protocol::process::Command;
 use vmrun_protocol::{File, disk};
 use vmrun_rootfs::Draft;
@@ -61,6 +62,9 @@ impl Workshop {
             let remedies = places.iter().filter_map(|place| Some(place.refused.as_ref()?.remedy.as_ref()?.flag()));
             let hint = match remedies.take(3).collect::<Vec<_>>().join(" ") {
                 flags if flags.is_empty() => "nothing was cached, so the next start tries again".into(),
+                _ if self.network.policy().preset == Preset::Locked => {
+                    "the network is locked; after one `vmrun image build --net balanced`, starts need none".into()
+                }
                 flags => {
                     format!("the network refused it something; `vmrun image build {flags}` allows that for the build")
                 }

@@ -82,6 +82,11 @@ impl Start<'_> {
         (record.layers, record.tools, record.variables) = (names(stack.layers), names(stack.tools), stack.variables);
         // Claude Code asks root for permissions unless it is told where it is.
         record.variables.extend(stack.is_root.then(|| ("IS_SANDBOX".into(), "1".into())));
+        let sets_up_later =
+            self.is_review && self.agent.is_none() && settings.setup.iter().any(|setup| !setup.steps.is_empty());
+        if sets_up_later || record.workspace.outputs.iter().any(|output| output == ".venv/") {
+            activate_python_environment(&mut record);
+        }
         record.apt = base.apt;
         record.branch = self.wish.branch.clone().unwrap_or(record.branch);
         record.is_named = matches!(self.wish.which, Which::Named(_));
@@ -150,5 +155,13 @@ impl Start<'_> {
             self.progress.note(&format!("{heading}: {}", named.join(", ")));
         }
         named
+    }
+}
+
+/// Nobody is there to activate a set-up's virtual environment before `vmrun run -- pytest`.
+fn activate_python_environment(record: &mut Record) {
+    if let Some(place) = record.workspace.place().to_str().filter(|place| !place.contains(':')) {
+        let path = record.variables.get("PATH").map_or(vmrun_protocol::PATH, String::as_str);
+        record.variables.insert("PATH".into(), format!("{place}/.venv/bin:{path}"));
     }
 }

@@ -15,15 +15,17 @@ fn set_up_runs_once_under_the_policy_and_again_when_its_lockfile_changes() {
     user.options.push("--secret=TOKEN@api.test".into());
     let steps = [
         "mkdir node_modules; curl -fsS https://packages.test/ | cat - deps.lock > node_modules/a",
+        "mkdir -p .venv/bin; ln -s /bin/cat .venv/bin/installed-cat",
         "sudo touch /opt/tool; sudo rm /usr/bin/nano; echo changed >> notes.txt; test ! -e .env -a -z \"${TOKEN:-}\"",
     ];
     user.write("my project/vmrun.toml", &format!("\u{feff}# café\r\n[setup]\r\nsteps = {steps:?}\r\n"));
     user.shell("echo -1 > deps.lock; git add .; git commit -qm set-up; echo canary > .env");
+    user.inside(&["--net", "locked"], "true").says(125, "`vmrun image build --net balanced`");
     let refused = user.inside(&[], "true");
     refused.says(125, "returned error: 403");
     refused.says(125, "`vmrun image build --allow 'GET,HEAD packages.test'` allows that");
 
-    let script = "cat node_modules/a notes.txt; git status --short; ls /opt/tool; ! test -e /usr/bin/nano
+    let script = "installed-cat node_modules/a notes.txt; git status --short; ls /opt/tool; ! test -e /usr/bin/nano
                   find /run/vmrun/layers/setup -name '*.crt' -o -name cacerts -o -name .git";
     let first = user.inside(&["--allow", "packages.test"], script);
     assert_eq!(first.ok(), "fetched-1\nfirst\n/opt/tool");
