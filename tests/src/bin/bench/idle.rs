@@ -1,4 +1,4 @@
-//! Sandboxes that are running: a command in one, and what they cost while they do nothing.
+//! What sandboxes cost while they do nothing.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -8,7 +8,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use crate::report::row;
-use crate::rivals::{Rivals, output, time};
+use crate::rivals::{Rivals, output};
 
 const COUNT: u8 = 8;
 const SETTLING: Duration = Duration::from_secs(45);
@@ -21,10 +21,6 @@ pub fn measure(rivals: &Rivals) {
     let (our_program, their_program) = (Program(rivals.folder.join("vmrun")), Program(rivals.folder.join("bin/msb")));
     output(&mut ours("idle-1"));
     output(&mut theirs("idle-1"));
-    let mut our_exec = || time([rivals.vmrun("small", "exec idle-1 -- true")]);
-    let [our_times, their_times] =
-        rivals.alternate([&mut our_exec, &mut || time([rivals.msb("exec -q --no-stdin idle-1 -- true")])]);
-    row("exec true, ms", &our_times, &their_times);
 
     let [our_memory, our_load] =
         cost_of_more(&our_program, ours, |name| rivals.vmrun("small", &format!("stop {name}")));

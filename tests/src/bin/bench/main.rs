@@ -3,6 +3,7 @@
 //! Usage: `bench FOLDER PEER_IMAGE ROUNDS CPUS [PART...]`
 
 mod agent;
+mod exec;
 mod idle;
 mod report;
 mod rivals;
@@ -13,8 +14,9 @@ use crate::rivals::Rivals;
 
 type Part = fn(&Rivals);
 
-const PARTS: [(&str, Part); 6] = [
+const PARTS: [(&str, Part); 7] = [
     ("start", start::measure),
+    ("exec", exec::measure),
     ("idle", idle::measure),
     ("disk", work::disk),
     ("files", work::files),
