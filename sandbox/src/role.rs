@@ -120,6 +120,7 @@ impl Drop for Owned {
 
 /// If this process was started for a role, plays it and gives the exit code. Call it first in `main`.
 pub fn play() -> Option<ExitCode> {
+    use_one_heap();
     let mut arguments = std::env::args_os().skip(1);
     let name = arguments.next().filter(|first| first == MARKER).and(arguments.next())?;
     let role = Role::ALL.into_iter().find(|role| name == role.name())?;
@@ -135,7 +136,6 @@ pub fn play() -> Option<ExitCode> {
 
 fn run(role: Role) -> Result<()> {
     close_inherited_descriptors().context("cannot close inherited descriptors")?;
-    use_one_heap();
     process::setsid()?;
     rustix::thread::set_name(&std::ffi::CString::new(format!("vmrun-{}", role.name()))?)?;
     // Every connection of the guest's takes descriptors.

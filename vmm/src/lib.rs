@@ -23,10 +23,11 @@ pub const MAX_CPUS: u8 = 254;
 
 /// `panic=-1` turns a kernel panic into a reset, which ends the machine. Without `reboot=acpi`, Linux on a
 /// hardware-reduced machine jumps into firmware that is not there. The watchdogs would wake an idle guest several times
-/// a second. Zeroing each of the kernel's allocations hides nothing from a user who has `sudo`, and slows all I/O. The
-/// rest skips probes for what is absent.
+/// a second. Zeroed allocations, checked copies and Debian's other security modules keep nothing from a user who has
+/// `sudo`, and slow all I/O. The rest skips probes for what is absent.
 const KERNEL_COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 reboot=acpi pci=off i8042.nokbd i8042.noaux i8042.nomux \
-                                   cryptomgr.notests no_timer_check nowatchdog tsc=nowatchdog init_on_alloc=0";
+                                   cryptomgr.notests no_timer_check nowatchdog tsc=nowatchdog \
+                                   init_on_alloc=0 hardened_usercopy=off lsm=landlock,yama";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Spec {
