@@ -33,7 +33,10 @@ fn a_killed_machine_is_kept_and_gives_its_work_back_when_resumed_without_the_cac
     assert!(user.vmrun(&["ls"]).ok().contains("stopped, holds work"));
 
     // Only the emulator is left of the cache, and there is no network to build anything from.
-    user.shell("mkdir -p ~/cache/vmrun/records; cd $XDG_CACHE_HOME/vmrun; cp -a --parents folders records/emulator* ~/cache/vmrun");
+    user.shell(
+        r#"mkdir -p ~/cache/vmrun; cd $XDG_CACHE_HOME/vmrun
+        jq -r '"blobs/" + .blobs[][0]' records/emulator* | sort -u | xargs cp --parents -t ~/cache/vmrun records/emulator*"#,
+    );
     let cache = user.home.path().join("cache");
     user.set("XDG_CACHE_HOME", cache.to_str().unwrap());
     assert_eq!(user.inside(&["--name", "crash"], "cat ~/file; echo $FLAG").ok(), "kept\nsaved");
