@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::{io, thread};
 
 use rustix::io::retry_on_intr;
-use rustix::net::{Shutdown, shutdown};
+use rustix::net::{RecvFlags, Shutdown, recv, shutdown};
 use rustix::pipe::{SpliceFlags, splice};
 
 /// What a pipe holds.
@@ -24,13 +24,26 @@ pub fn join(one: impl AsFd, other: impl AsFd) -> io::Result<()> {
 /// a pipe, the kernel hands its pages on and need not copy them.
 fn copy(from: BorrowedFd<'_>, (output, input): (io::PipeReader, io::PipeWriter), to: BorrowedFd<'_>) {
     let _ = loop {
-        match pass(from, input.as_fd(), PIECE_BYTES) {
+        match take(from, &input) {
             Ok(0) => break shutdown(to, Shutdown::Write),
             Ok(length) if pass_all(output.as_fd(), to, length).is_ok() => {}
             Ok(_) => break shutdown(from, Shutdown::Read),
             Err(_) => break shutdown(to, Shutdown::Both),
         }
     };
+}
+
+/// Moves what has arrived into the pipe, and gives 0 only at the end.
+fn take(from: BorrowedFd<'_>, pipe: &io::PipeWriter) -> rustix::io::Result<usize> {
+    match pass(from, pipe.as_fd(), PIECE_BYTES)? {
+        // Splicing also stops short of TCP's urgent byte, which only an ordinary read gets past.
+        0 => {
+            let mut next = [0];
+            let (length, _) = retry_on_intr(|| recv(from, &mut next, RecvFlags::empty()))?;
+            retry_on_intr(|| rustix::io::write(pipe, &next[..length]))
+        }
+        length => Ok(length),
+    }
 }
 
 fn pass(from: BorrowedFd<'_>, to: BorrowedFd<'_>, most: usize) -> rustix::io::Result<usize> {
@@ -42,4 +55,32 @@ fn pass_all(from: BorrowedFd<'_>, to: BorrowedFd<'_>, mut length: usize) -> rust
         length -= pass(from, to, length)?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::net::{TcpListener, TcpStream};
+    use std::os::unix::net::UnixStream;
+
+    use rustix::net::{SendFlags, send};
+
+    use super::*;
+
+    #[test]
+    fn an_urgent_byte_does_not_end_the_stream() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let ((accepted, _), (near, mut far)) = (listener.accept().unwrap(), UnixStream::pair().unwrap());
+        client.write_all(b"before ").unwrap();
+        send(&client, b"!", SendFlags::OOB).unwrap();
+        client.write_all(b"after").unwrap();
+        client.shutdown(std::net::Shutdown::Write).unwrap();
+        let joined = thread::spawn(|| join(accepted, near));
+        let mut arrived = String::new();
+        far.read_to_string(&mut arrived).unwrap();
+        drop(far);
+        joined.join().unwrap().unwrap();
+        assert_eq!(arrived, "before after");
+    }
 }
