@@ -18,6 +18,8 @@ use crate::share::{Identity, Rules, Shares, Treatment};
 const MAX_NODES: u64 = 500_000;
 const MAX_RENAMED_FOLDERS: usize = 50_000;
 const MAX_PATH_BYTES: usize = 4096;
+/// Of all nodes together.
+const PATH_ROOM_BYTES: usize = 256 << 20;
 const HOLD: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
 /// How long the guest may believe what it was told, in seconds and nanoseconds. In a folder that is watched it hears
@@ -41,6 +43,15 @@ pub struct Node {
     pub own_change: Option<(i64, u32, u64)>,
     key: Key,
     lookups: u64,
+}
+
+impl Node {
+    fn set_path(&mut self, path: &[u8], room: &mut usize) {
+        if self.path != path {
+            *room = (*room + self.path.len()).saturating_sub(path.len());
+            self.path = path.into();
+        }
+    }
 }
 
 type Key = (usize, u32, u32, Identity);
@@ -73,6 +84,8 @@ pub struct Nodes {
     next: u64,
     /// Each node takes a descriptor, and open files and vsock need theirs.
     pub capacity: usize,
+    /// How many more bytes their paths may take.
+    pub path_room: usize,
     pub watcher: Watcher,
 }
 
@@ -104,6 +117,7 @@ impl Nodes {
             origins: HashMap::new(),
             next: ROOT + 1,
             capacity,
+            path_room: PATH_ROOM_BYTES,
             watcher: Watcher::new(shares.changes)?,
         };
         for (index, share) in shares.list.into_iter().enumerate() {
@@ -205,7 +219,12 @@ impl Nodes {
     /// Tells the guest of what is at `place`, which counts as one look-up.
     pub fn enter(&mut self, place: &Place<'_>) -> Result<Entry> {
         let mut found = stat(&place.folder, place.name)?;
-        let id = match self.find(place.share, &found) {
+        let known = self.find(place.share, &found);
+        if known.is_none_or(|id| self.table[&id].path != place.path) && self.path_room < 3 * MAX_PATH_BYTES {
+            self.watcher.ask_to_drop_caches();
+            return Err(Errno::NFILE);
+        }
+        let id = match known {
             Some(id) => id,
             None => {
                 if self.table.len() >= self.capacity / 4 * 3 {
@@ -222,7 +241,7 @@ impl Nodes {
         };
         let node = self.table.get_mut(&id).ok_or(Errno::STALE)?;
         node.lookups = node.lookups.saturating_add(1);
-        node.path.clone_from(&place.path);
+        node.set_path(&place.path, &mut self.path_room);
         // A file with several names is protected if any of them is.
         node.read_only |= place.read_only;
         let (seconds, nanoseconds) = place.valid;
@@ -271,6 +290,7 @@ impl Nodes {
             key,
             lookups: 0,
         };
+        self.path_room = self.path_room.saturating_sub(node.path.len() + node.origin.len());
         self.by_key.insert(key, id);
         self.table.insert(id, node);
         id
@@ -294,10 +314,14 @@ impl Nodes {
         {
             return Err(Errno::XDEV);
         }
+        let growth = to.path.len().saturating_sub(from.path.len());
         if !is_folder {
-            return Ok(());
+            return if growth > self.path_room { Err(Errno::NFILE) } else { Ok(()) };
         }
         let mut below = self.table.values().filter_map(|node| node.path.strip_prefix(&from.path[..]));
+        if below.clone().count() * growth > self.path_room {
+            return Err(Errno::NFILE);
+        }
         if below.any(|rest| to.path.len() + rest.len() > MAX_PATH_BYTES) {
             return Err(Errno::NAMETOOLONG);
         }
@@ -314,11 +338,11 @@ impl Nodes {
         if self.table[&id].kind == FileType::Directory {
             for node in self.table.values_mut().filter(|node| node.share == to.share) {
                 if let Some(rest @ [b'/', ..]) = node.path.strip_prefix(from) {
-                    node.path = [&to.path, rest].concat();
+                    node.set_path(&[&to.path, rest].concat(), &mut self.path_room);
                 }
             }
         }
-        self.table.entry(id).and_modify(|node| node.path.clone_from(&to.path));
+        self.table.entry(id).and_modify(|node| node.set_path(&to.path, &mut self.path_room));
     }
 
     pub fn forget(&mut self, id: u64, count: u64) {
@@ -329,6 +353,7 @@ impl Nodes {
         if node.lookups == 0
             && let Some(node) = self.table.remove(&id)
         {
+            self.path_room += node.path.len() + node.origin.len();
             self.by_key.remove(&node.key);
             node.watch.into_iter().for_each(|watch| self.watcher.unwatch(watch, id));
         }

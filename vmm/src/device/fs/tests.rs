@@ -306,6 +306,21 @@ fn f7_nodes_and_handles_are_capped_and_come_back() {
 }
 
 #[test]
+fn the_paths_of_all_nodes_are_capped_and_come_back() {
+    let mut guest = Fixture::new();
+    let (root, long) = (guest.root, "n".repeat(255));
+    let [app, file] = ["app", "file"].map(|name| guest.find(root, name).unwrap());
+    let room = guest.server.nodes.path_room;
+    guest.rename(root, "app", root, &long).unwrap();
+    assert_eq!(guest.server.nodes.path_room, room - 252);
+    guest.ask(op::FORGET, app, 1u64.as_bytes(), &[]).unwrap();
+    assert_eq!(guest.server.nodes.path_room, room + 6);
+    guest.server.nodes.path_room = 100;
+    assert_eq!((guest.find(root, &long), guest.find(root, "file")), (Err(Errno::NFILE), Ok(file)));
+    assert_eq!(guest.rename(root, "file", root, &"f".repeat(255)), Err(Errno::NFILE));
+}
+
+#[test]
 fn r10_only_the_hosts_changes_to_visible_names_are_reported() {
     let mut guest = Fixture::new();
     let root = guest.root;
