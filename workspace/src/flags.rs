@@ -31,8 +31,9 @@ impl Workspace {
         for change in &changes {
             let (path, is_new) = (&change.path, change.before.is_none());
             let is_link = change.after.as_ref().is_some_and(|entry| entry.mode == LINK);
+            let is_ignore = is_ignore_file(change);
             links_read += usize::from(is_link);
-            ignores_read += usize::from(is_ignore_file(change));
+            ignores_read += usize::from(is_ignore);
             let folders = path.iter().enumerate().filter(|(_, byte)| **byte == b'/').map(|(end, _)| &path[..end]);
             let reasons = [
                 (
@@ -41,7 +42,7 @@ impl Workspace {
                 ),
                 (names::is_protected(path), "hooks or settings that tools act on unasked"),
                 (
-                    is_ignore_file(change) && (ignores_read > MAX_READ || self.unignores(change)?),
+                    is_ignore && (ignores_read > MAX_READ || self.unignores(change)?),
                     "it makes git stop ignoring something",
                 ),
                 (names::is_ci(path), "CI configuration"),

@@ -9,9 +9,13 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::{env, fmt, thread};
 
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Project};
+
+/// For a [limited](Call::limited) run. The limit on data leaves out mapped files, so the user's own packs do not count.
+const LIMITS: [(Resource, u64); 2] = [(Resource::Data, 4 << 30), (Resource::Cpu, 600)];
 
 /// A full object name. Nothing else from a guest ever reaches git's command line.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -164,17 +168,23 @@ impl Git {
         }
         let arguments: Vec<OsString> = arguments.into_iter().map(|argument| argument.as_ref().into()).collect();
         command.args(&arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        Call { command, name: arguments[0].to_string_lossy().into(), on_start: None }
+        Call { command, name: arguments[0].to_string_lossy().into(), is_limited: false }
     }
 }
 
-type OnStart = fn(&Child) -> io::Result<()>;
+fn limit(child: &Child) -> io::Result<()> {
+    for (resource, amount) in LIMITS {
+        let amount = Some(getrlimit(resource).maximum.unwrap_or(amount).min(amount));
+        prlimit(Some(Pid::from_child(child)), resource, Rlimit { current: amount, maximum: amount })?;
+    }
+    Ok(())
+}
 
 /// One run of git that has yet to start.
 pub struct Call {
     command: Command,
     name: String,
-    on_start: Option<OnStart>,
+    is_limited: bool,
 }
 
 impl Call {
@@ -183,9 +193,9 @@ impl Call {
         self
     }
 
-    /// Runs `action` when git has started and before it gets any input.
-    pub fn on_start(self, action: OnStart) -> Self {
-        Self { on_start: Some(action), ..self }
+    /// Caps git's memory and CPU time before it gets any input, for work on what a guest or a stranger made.
+    pub fn limited(self) -> Self {
+        Self { is_limited: true, ..self }
     }
 
     pub fn output(mut self) -> Result<Vec<u8>, Error> {
@@ -216,7 +226,7 @@ impl Call {
         consume: impl FnOnce(&mut (dyn Read + Send)) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let mut child = self.command.spawn()?;
-        let started = self.on_start.map_or(Ok(()), |action| action(&child));
+        let started = if self.is_limited { limit(&child) } else { Ok(()) };
         let pipes = (child.stdin.take(), child.stdout.take(), child.stderr.take());
         let (stdin, Some(mut stdout), Some(mut stderr)) = pipes else { unreachable!("both are piped") };
         thread::scope(|scope| {
@@ -281,4 +291,19 @@ pub fn quote(text: &[u8]) -> Vec<u8> {
 
 pub fn os_string(bytes: &[u8]) -> OsString {
     OsString::from_vec(bytes.to_vec())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_limited_run_has_its_cpu_time_capped() {
+        let folder = tempfile::tempdir().unwrap();
+        let git = Git::bare(folder.path()).unwrap();
+        // The shell asks about git, and only once its input has ended, by when the limits are set.
+        let call = || git.call(["-c", "alias.limits=!cat; grep 'cpu time' /proc/$PPID/limits", "limits"]);
+        let is_capped = |call: Call| String::from_utf8(call.feed(&[]).unwrap()).unwrap().contains(" 600 ");
+        assert!(is_capped(call().limited()) && !is_capped(call()));
+    }
 }

@@ -7,7 +7,6 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use crate::git::{self, Git, Oid};
-use crate::quarantine::limited;
 use crate::remotes::{Remote, Remotes, place};
 use crate::{Error, Project};
 
@@ -90,7 +89,7 @@ impl Mirror {
 
     /// Speaks version 0 of git's protocol, in which a client can want only the tips of refs.
     pub fn serve(&self, guest: &UnixStream) -> Result<(), Error> {
-        let call = limited(self.git()?.call(["upload-pack", "--strict", "--timeout=120"]).arg(&self.folder));
+        let call = self.git()?.call(["upload-pack", "--strict", "--timeout=120"]).arg(&self.folder).limited();
         call.stream(&mut Checked { mirror: self, guest, request: None }, |output| {
             let sent = io::copy(output, &mut &*guest as &mut dyn Write);
             let _ = guest.shutdown(std::net::Shutdown::Both);

@@ -3,11 +3,8 @@
 use std::fs;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
-use std::process::Child;
 
-use rustix::process::{Pid, Resource, Rlimit, prlimit};
-
-use crate::git::{Call, Git, Oid, borrow_objects, revisions};
+use crate::git::{Git, Oid, borrow_objects, revisions};
 use crate::{Error, Saved, Workspace, tree};
 
 /// What one save may hold.
@@ -38,8 +35,6 @@ impl Default for Limits {
 
 /// All paths of one tree together, since later steps hold them in memory.
 const MAX_LISTING_BYTES: u64 = 256 << 20;
-const MAX_GIT_MEMORY_BYTES: u64 = 4 << 30;
-const MAX_GIT_CPU_SECONDS: u64 = 600;
 
 /// Findings that git only mentions by default, and that no honest commit has.
 const STRICT: &str = "--strict=badFilemode=error,gitmodulesParse=error";
@@ -81,29 +76,31 @@ impl Workspace {
 
     fn check(&self, git: &Git, scratch: &Path, pack: &mut (dyn Read + Send), saved: &Saved) -> Result<(), Error> {
         let discard = |output: &mut (dyn Read + Send)| Ok(io::copy(output, &mut io::sink())?);
-        limited(git.call(["index-pack", "--stdin", "--threads=1", STRICT])).stream(pack, discard)?;
+        git.call(["index-pack", "--stdin", "--threads=1", STRICT]).limited().stream(pack, discard)?;
 
         // Without its alternates, the scratch store lists only what is new.
         fs::rename(scratch.join("info"), scratch.join("info-aside"))?;
-        let sizes =
-            limited(git.call(["cat-file", "--batch-all-objects", "--unordered", "--batch-check=%(objectsize)"]))
-                .output()?;
+        let sizes = git
+            .call(["cat-file", "--batch-all-objects", "--unordered", "--batch-check=%(objectsize)"])
+            .limited()
+            .output()?;
         fs::rename(scratch.join("info-aside"), scratch.join("info"))?;
         self.check_sizes(&sizes)?;
 
-        let kinds = git
-            .call(["cat-file", "--batch-check=%(objecttype)"])
-            .feed(&revisions(saved.commits().chain([&saved.tree]), []))?;
+        let kinds =
+            git.call(["cat-file", "--batch-check=%(objecttype)"]).limited().feed(&revisions(saved.objects(), []))?;
         if kinds != format!("{}tree\n", "commit\n".repeat(saved.commits().count())).as_bytes() {
             return Err(Error::Refused("it names an object that is missing, or of the wrong kind".into()));
         }
         // Strict indexing has checked each link out of the pack. It does not see what the trees expand to.
-        for tree in saved.head.iter().filter(|&head| Some(head) != self.state.head.as_ref()).chain([&saved.tree]) {
+        let new_head = saved.head.as_ref().filter(|&head| Some(head) != self.state.head.as_ref());
+        let committed = new_head.map(|head| tree::of(git, head)).transpose()?.filter(|tree| *tree != saved.tree);
+        for tree in committed.iter().chain([&saved.tree]) {
             self.check_paths(git, tree)?;
             // One blob can stand at any number of paths.
             let changes = tree::changes(git, &self.state.baseline, tree)?;
             let files = revisions(changes.iter().filter_map(|change| Some(&change.after.as_ref()?.oid)), []);
-            self.check_sizes(&limited(git.call(["cat-file", "--batch-check=%(objectsize)"])).feed(&files)?)?;
+            self.check_sizes(&git.call(["cat-file", "--batch-check=%(objectsize)"]).limited().feed(&files)?)?;
         }
         Ok(())
     }
@@ -122,7 +119,7 @@ impl Workspace {
 
     pub(crate) fn check_paths(&self, git: &Git, tree: &Oid) -> Result<(), Error> {
         let Limits { paths, depth, .. } = self.limits;
-        limited(git.call(["ls-tree", "-r", "-t", "-z", "--name-only", tree.as_str()])).stream(
+        git.call(["ls-tree", "-r", "-t", "-z", "--name-only", tree.as_str()]).limited().stream(
             &mut io::empty(),
             |output| {
                 let mut output = BufReader::new(output.take(MAX_LISTING_BYTES));
@@ -146,15 +143,4 @@ impl Workspace {
             },
         )
     }
-}
-
-/// The limit on data leaves out mapped files, so the user's own packs do not count.
-pub fn limited(call: Call) -> Call {
-    call.on_start(|child: &Child| {
-        for (resource, amount) in [(Resource::Data, MAX_GIT_MEMORY_BYTES), (Resource::Cpu, MAX_GIT_CPU_SECONDS)] {
-            let amount = rustix::process::getrlimit(resource).maximum.unwrap_or(amount).min(amount);
-            prlimit(Some(Pid::from_child(child)), resource, Rlimit { current: Some(amount), maximum: Some(amount) })?;
-        }
-        Ok(())
-    })
 }

@@ -7,7 +7,6 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::git::{self, Oid};
-use crate::quarantine::limited;
 use crate::remotes::place;
 use crate::settings::Settings;
 use crate::tree::Change;
@@ -196,7 +195,7 @@ impl Workspace {
         })?;
         let options = ["fetch", "--quiet", "--no-tags", "--no-recurse-submodules", "--no-auto-gc", "--", &remote];
         let specs = [format!("+{name}:refs/review/head"), format!("+{}:refs/review/base", base.unwrap_or("HEAD"))];
-        specs.iter().fold(limited(online.call(options)), |call, spec| call.arg(spec)).output()?;
+        specs.iter().fold(online.call(options).limited(), |call, spec| call.arg(spec)).output()?;
         let fetched =
             |name: &str| self.private.call(["rev-parse", "--verify", &format!("refs/review/{name}^{{commit}}")]).oid();
         Ok(([fetched("head")?, fetched("base")?], format!("{name} of {shown}")))

@@ -1,5 +1,6 @@
 //! Takes the guest's work into the private repository. All that the guest says here is hostile input.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, Write};
@@ -36,6 +37,11 @@ impl Saved {
     pub(crate) fn commits(&self) -> impl Iterator<Item = &Oid> {
         self.head.iter().chain(&self.tips)
     }
+
+    /// The commits, and then the tree.
+    pub(crate) fn objects(&self) -> impl Iterator<Item = &Oid> {
+        self.commits().chain([&self.tree])
+    }
 }
 
 impl State {
@@ -65,7 +71,7 @@ impl Workspace {
             SANDBOX_FROM_TOOLS.into(),
             if state.shared { format!("{SANDBOX_FROM_TOOLS}{SHARED_GIT_FOLDER}").into() } else { OsString::new() },
         ];
-        let earlier = state.saved.iter().flat_map(|saved| saved.commits().chain([&saved.tree]));
+        let earlier = state.saved.iter().flat_map(Saved::objects);
         let known = revisions(state.given.iter().chain([&state.baseline]).chain(earlier), []);
 
         let room = self.limits.pack_bytes.min(self.limits.stored_bytes.saturating_sub(state.stored_bytes));
@@ -83,8 +89,8 @@ impl Workspace {
         saved.nested.retain(|path| !state.inner.iter().any(|inner| inner.project.root() == root.join(path)));
         if self.state.saved.as_ref() != Some(&saved) {
             self.admit(&mut reader, &saved)?;
-            self.keep_reachable(&saved)?;
-            self.state.stored_bytes += room - received.room + REF_BYTES * saved.commits().count() as u64;
+            let new_refs = self.keep_reachable(&saved)?;
+            self.state.stored_bytes += room - received.room + REF_BYTES * new_refs as u64;
             let last_head = self.state.saved.replace(saved).and_then(|last| last.head);
             let earlier = &mut self.state.earlier_heads;
             earlier.extend(last_head.filter(|head| earlier.last() != Some(head)));
@@ -94,16 +100,15 @@ impl Workspace {
     }
 
     /// Each commit that was ever a tip, and each work tree, gets a ref of its own, so that an agent that resets destroys nothing.
-    fn keep_reachable(&self, saved: &Saved) -> Result<(), Error> {
-        let is_new = |oid: &&Oid| !self.state.given.contains(oid) && **oid != self.state.baseline;
-        let mut tips: Vec<_> = saved.commits().chain([&saved.tree]).filter(is_new).collect();
-        tips.sort();
-        tips.dedup();
+    /// Gives how many the last save did not have.
+    fn keep_reachable(&self, saved: &Saved) -> Result<usize, Error> {
+        let given = self.state.given.iter().chain([&self.state.baseline]).collect();
+        let tips = &saved.objects().collect::<BTreeSet<_>>() - &given;
         if !tips.is_empty() {
             let updates: String = tips.iter().map(|tip| format!("update refs/saved/{tip} {tip}\n")).collect();
             self.private.call(["update-ref", "--stdin"]).feed(updates.as_bytes())?;
         }
-        Ok(())
+        Ok(tips.difference(&self.state.saved.iter().flat_map(Saved::objects).collect()).count())
     }
 }
 
@@ -182,7 +187,7 @@ mod tests {
         let seed = format!("tree {0}\0head {0}\0tip {0}\0nested a\0\0PACK", "a".repeat(40));
         vmrun_fuzz::bytes("account_of_a_save", &[seed.as_bytes()], |mut bytes| {
             let saved = read_records(&mut bytes).ok().flatten();
-            let mut names = saved.iter().flat_map(|saved| saved.commits().chain([&saved.tree]));
+            let mut names = saved.iter().flat_map(Saved::objects);
             assert!(names.all(|name| name.as_str().bytes().all(|byte| byte.is_ascii_hexdigit())));
         });
     }

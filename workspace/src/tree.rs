@@ -1,10 +1,14 @@
 //! Comparing and editing trees in the private repository.
 
-use crate::git::{Git, Oid, records};
+use std::io::{self, BufRead, BufReader};
+
+use crate::git::{Git, Oid};
 use crate::{Error, Workspace};
 
 pub const LINK: u32 = 0o12_0000;
 pub const SUBMODULE: u32 = 0o16_0000;
+/// They are held in memory, and a small pack can change millions of paths.
+const MAX_CHANGES: usize = 1_000_000;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Entry {
@@ -30,27 +34,40 @@ impl Change {
     }
 }
 
+pub fn of(git: &Git, commit: &Oid) -> Result<Oid, Error> {
+    git.call(["rev-parse", &format!("{commit}^{{tree}}")]).limited().oid()
+}
+
 pub fn changes(git: &Git, from: &Oid, to: &Oid) -> Result<Vec<Change>, Error> {
     if from == to {
         return Ok(Vec::new());
     }
-    let output = git.call(["diff-tree", "-r", "-z", "--no-abbrev"]).arg(from).arg(to).output()?;
+    let call = git.call(["diff-tree", "-r", "-z", "--no-abbrev"]).arg(from).arg(to).limited();
+    call.stream(&mut io::empty(), |output| {
+        let (mut records, mut changes) = (BufReader::new(output).split(0), Vec::new());
+        while let (Some(line), Some(path)) = (records.next(), records.next()) {
+            if changes.len() == MAX_CHANGES {
+                return Err(Error::Refused(format!("it changes more than {MAX_CHANGES} paths")));
+            }
+            changes.push(read_change(&line?, path?)?);
+        }
+        Ok(changes)
+    })
+}
+
+fn read_change(line: &[u8], path: Vec<u8>) -> Result<Change, Error> {
     let entry = |mode: &str, oid: &str| {
         Some(Entry {
             mode: u32::from_str_radix(mode, 8).ok().filter(|&mode| mode != 0)?,
             oid: Oid::parse(oid.as_bytes()).ok()?,
         })
     };
-    let mut records = records(&output);
-    let mut changes = Vec::new();
-    while let (Some(line), Some(path)) = (records.next(), records.next()) {
-        let line = String::from_utf8_lossy(&line[1..]);
-        let [old_mode, new_mode, old, new, _] = line.split(' ').collect::<Vec<_>>()[..] else {
-            return Err(Error::Unusable("git's diff has a form that vmrun does not know".into()));
-        };
-        changes.push(Change { path: path.into(), before: entry(old_mode, old), after: entry(new_mode, new) });
+    match String::from_utf8_lossy(line).trim_start_matches(':').split(' ').collect::<Vec<_>>()[..] {
+        [old_mode, new_mode, old, new, _] => {
+            Ok(Change { path, before: entry(old_mode, old), after: entry(new_mode, new) })
+        }
+        _ => Err(Error::Unusable("git's diff has a form that vmrun does not know".into())),
     }
-    Ok(changes)
 }
 
 impl Workspace {
@@ -59,7 +76,7 @@ impl Workspace {
     }
 
     pub(crate) fn tree_of(&self, commit: &Oid) -> Result<Oid, Error> {
-        self.private.call(["rev-parse", &format!("{commit}^{{tree}}")]).oid()
+        of(&self.private, commit)
     }
 
     pub(crate) fn empty_tree(&self) -> Result<Oid, Error> {

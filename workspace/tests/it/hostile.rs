@@ -89,3 +89,16 @@ fn g4_a_small_pack_cannot_expand_without_limit() {
         assert!(error.contains(reason), "{error}");
     }
 }
+
+#[test]
+fn a_save_changes_at_most_a_million_paths() {
+    let repeat = |folders: u32| {
+        let level = |count, entry| {
+            format!("tree=$(for n in $(seq -w {count}); do printf '{entry}\\t%s\\n' $tree $n; done | git mktree)")
+        };
+        format!("tree=$blob; {}; {}", level(1000, "100644 blob %s"), level(folders, "040000 tree %s"))
+    };
+    assert!(offer(&repeat(10), Limits::default()).unwrap());
+    let error = offer(&repeat(1001), Limits::default()).unwrap_err().to_string();
+    assert!(error.contains("changes more than 1000000 paths"), "{error}");
+}

@@ -166,6 +166,18 @@ fn a_large_uncommitted_file_is_sent_only_once() {
 }
 
 #[test]
+fn branches_that_stay_as_they_are_use_up_no_room() {
+    let world = World::new(ONE_COMMIT);
+    let mut sandbox = world.start();
+    sandbox.workspace.limits.stored_bytes = 200_000;
+    sandbox.agent("for n in $(seq 30); do git branch b$n $(git commit-tree -m $n HEAD^{tree}); done");
+    for text in 0..4 {
+        sandbox.agent(&format!("echo {text} > a"));
+        assert!(sandbox.save());
+    }
+}
+
+#[test]
 fn a_change_that_the_index_overlooks_still_comes_back() {
     let world = World::new(&format!("{ONE_COMMIT}; echo c > c; echo d > d; git add .; git commit -qm two"));
     let mut sandbox = world.start();
