@@ -32,11 +32,18 @@ pub fn run(start: &Start, children: &Arc<Children>) -> Result<()> {
         mount_root(&start.layers)?;
         switch_root().context("cannot switch to the new root")?;
     }
+    let needed_only_when_new = |step: Result<()>| match step {
+        Err(error) if start.is_resumed => {
+            eprintln!("{error:#}");
+            Ok(())
+        }
+        other => other,
+    };
     if start.layers.iter().any(|layer| layer == disk::IMAGE) {
-        account::take_from_image().context("cannot find the image's user")?;
+        needed_only_when_new(account::take_from_image().context("cannot find the image's user"))?;
     }
     for file in network::files(&start.hostname).iter().chain(&start.files) {
-        write(file).with_context(|| format!("cannot write {}", file.path.display()))?;
+        needed_only_when_new(write(file).with_context(|| format!("cannot write {}", file.path.display())))?;
     }
     if disks::device(disk::DOCKER).exists() {
         docker::offer(children.clone()).context("cannot set Docker up")?;

@@ -41,6 +41,11 @@ pub fn open(streams: &Streams, user: User) -> io::Result<(Ours, [OwnedFd; 3])> {
         outputs.push((Stream::Stderr, stderr));
         theirs
     };
+    if let Some((master, _)) = terminal.as_ref().filter(|_| !streams.stdout_is_terminal && !streams.stderr_is_terminal)
+    {
+        // A command that writes to `/dev/tty` would block once its buffer is full.
+        outputs.push((Stream::Stderr, master.try_clone()?));
+    }
     let ours = Ours { stdin, outputs, terminal: terminal.map(|(master, _)| master) };
     Ok((ours, [their_stdin, their_stdout, their_stderr]))
 }

@@ -132,6 +132,8 @@ pub struct Start {
     /// The root's layers, topmost first. With none, the initramfs stays the root: that is how the base is built.
     pub layers: Vec<String>,
     pub files: Vec<File>,
+    /// Its disk has been used before. Whatever was done there to the places of these files, it must open.
+    pub is_resumed: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -257,8 +257,12 @@ impl Handle {
     }
 
     pub fn check(&self, probe: &Probe) -> Result<Result<String, Refusal>> {
-        self.ask(&Order::Check(probe.clone()))?
-            .map_or_else(|| Ok(probe.against(&access::planned(&self.folders, &self.layers()?.effective())?)), Ok)
+        if let Some(verdict) = self.ask(&Order::Check(probe.clone()))? {
+            return Ok(verdict);
+        }
+        let mut policy = access::planned(&self.folders, &self.layers()?.effective())?;
+        self.record()?.allow_registries(&mut policy);
+        Ok(probe.against(&policy))
     }
 
     /// The settings that its next start would have.

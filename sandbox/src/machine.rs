@@ -96,13 +96,20 @@ impl Machine {
     }
 
     /// The second stage. A restored guest that fails in it is replaced by a cold one, so take a [`Link`] only afterwards.
-    pub fn start(&mut self, hostname: &str, layers: &[&str], files: Vec<vmrun_protocol::File>) -> Result<()> {
+    pub fn start(
+        &mut self,
+        hostname: &str,
+        layers: &[&str],
+        files: Vec<vmrun_protocol::File>,
+        is_resumed: bool,
+    ) -> Result<()> {
         let start = Start {
             seed: crate::random()?,
             since_epoch: crate::since_epoch(),
             hostname: hostname.into(),
             layers: layers.iter().map(|&layer| layer.into()).collect(),
             files: files.clone(),
+            is_resumed,
         };
         let started =
             self.ask(&Request::Start(start)).map_err(|error| self.explain(error.context("the guest did not start")));
@@ -110,7 +117,7 @@ impl Machine {
         match (started, self.untried.take()) {
             (Err(failure), Some((plan, template))) => {
                 *self = plan.boot_cold()?;
-                self.start(hostname, layers, files).inspect(|()| template.give_up(&failure))
+                self.start(hostname, layers, files, is_resumed).inspect(|()| template.give_up(&failure))
             }
             (started, _) => started,
         }

@@ -26,6 +26,11 @@ pub fn descendants(parent: u32) -> Vec<Process> {
     with_theirs.collect()
 }
 
+/// The process that runs the guest of the `vmrun` with this id.
+pub fn machine_of(vmrun: u32) -> Process {
+    descendants(vmrun).into_iter().find(Process::runs_the_guest).expect("its guest is running")
+}
+
 fn status(id: u32, field: &str) -> Option<String> {
     let text = fs::read_to_string(format!("/proc/{id}/status")).ok()?;
     text.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().into()))

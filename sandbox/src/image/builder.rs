@@ -104,7 +104,8 @@ impl Builder {
         })?;
         let written = needs.files.iter().map(|file| file.path.clone());
         let own_files = written.chain(["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"].map(Into::into)).collect();
-        machine.start("builder", &stack.layers.iter().map(|(serial, _)| *serial).collect::<Vec<_>>(), needs.files)?;
+        let layers: Vec<_> = stack.layers.iter().map(|(serial, _)| *serial).collect();
+        machine.start("builder", &layers, needs.files, false)?;
         Ok(Self { machine, output, output_bytes, variables, own_files })
     }
 

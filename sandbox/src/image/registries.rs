@@ -17,7 +17,7 @@ use super::builder::{Builder, Needs};
 use super::{Base, Images, Stack, key, script_identity};
 use crate::network::Network;
 use crate::settings::Settings;
-use crate::{Folders, loans};
+use crate::{Advice, Folders, loans};
 
 /// The pause after the first failure in a row, the second, and so on. The machine may just have been offline, or a
 /// registry may be blocked for good, and each try slows a start down.
@@ -66,17 +66,22 @@ pub fn known_registries(folders: &Folders, settings: &Settings) -> Result<Vec<Do
 }
 
 impl Images<'_> {
-    /// Adds where `apt` and the other clients were seen to go. `known` is what an earlier call found. Learning takes the
-    /// base, which is not worth building again for a kept sandbox that has its own.
-    pub fn allow_registries(&self, policy: &mut Policy, apt: &[Download], known: &mut Vec<Download>) -> Result<()> {
-        policy.registries.extend_from_slice(apt);
-        if policy.preset == Preset::Balanced {
-            if known.is_empty() || self.store.get::<Base>(&Base::key(self.settings)).is_some() {
-                *known = self.learn()?.allowed();
-            }
-            policy.registries.extend_from_slice(known);
+    /// Where the clients other than `apt` were seen to go. Only the balanced preset allows them.
+    pub fn registries(&self) -> Result<Vec<Download>> {
+        Ok(self.learn()?.allowed())
+    }
+
+    /// The same for a kept sandbox, which needs nothing from the cache and so must start whatever happens to that.
+    /// Learning takes the base, which is not worth building again if something is `known` from its last start.
+    pub fn registries_again(&self, known: Vec<Download>) -> Vec<Download> {
+        if !known.is_empty() && self.store.get::<Base>(&Base::key(self.settings)).is_none() {
+            return known;
         }
-        Ok(())
+        self.registries().unwrap_or_else(|error| {
+            let cause = Advice::of(&error).message;
+            self.progress.note(&format!("some package registries may be refused until the next start: {cause}"));
+            known
+        })
     }
 
     /// For a builder on `base`, with the user's mirrors and that base's apt.

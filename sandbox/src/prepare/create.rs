@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use vmrun_protocol::{File, disk};
-use vmrun_workspace::{Project, Remotes, Seed, Selection, Snapshot, Workspace};
+use vmrun_workspace::{Found, Project, Seed, Selection, Snapshot, Workspace};
 
 use super::{Start, Which};
 use crate::agent::Setting;
@@ -13,9 +13,18 @@ use crate::image::{Base, Images, Stack, Tree, archive_identity, copy_sparse};
 use crate::settings::{ImageSource, Settings};
 use crate::shares::Shared;
 use crate::state::Record;
-use crate::{access, advise, guest_files, timing};
+use crate::{advise, guest_files, timing};
 
 const MAX_NAMED_PATHS: usize = 8;
+
+/// A sandbox whose folder is ready.
+pub(super) struct Filled {
+    pub record: Record,
+    pub workspace: Workspace,
+    /// The project and the files that have yet to go in. A kept sandbox has them already.
+    pub seed: Option<Seed>,
+    pub files: Vec<File>,
+}
 
 impl Start<'_> {
     pub(super) fn shares(&self, settings: &Settings, project: &Project) -> Result<Vec<Shared>> {
@@ -40,8 +49,9 @@ impl Start<'_> {
         project: Project,
         settings: &Settings,
         flags: Settings,
-    ) -> Result<(Record, Remotes, Seed, Vec<File>)> {
+    ) -> Result<Filled> {
         let sandbox = self.sandbox;
+        // A missing archive must not be found only after the base has been built.
         if let Some(ImageSource::Archive(path)) = &settings.image {
             archive_identity(path).with_context(|| format!("cannot use the image {}", path.display()))?;
         }
@@ -71,10 +81,15 @@ impl Start<'_> {
         stack.kernel = settings.kernel.as_deref().map_or(Ok(stack.kernel), |path| images.own_kernel(path))?;
         workspace.state.outputs = setup.map(|layer| layer.outputs).unwrap_or_default();
         let seed = workspace.seed(&snapshot, project_layer.as_ref().map(|layer| &layer.contents))?;
-        let remotes = access::remotes(&workspace, settings)?;
+
+        // A `.venv` that a pull request brings along would stand in for the user's own commands.
+        let may_make_venv = self.is_review
+            && self.agent.is_none()
+            && settings.setup.iter().any(|setup| !setup.steps.is_empty())
+            && workspace.find(&snapshot, &[".venv"])? == [Found::Nothing];
 
         let agent = self.agent.as_ref().map(|agent| agent.name.clone());
-        let mut record = Record::new(&sandbox.name, agent, flags, workspace.state);
+        let mut record = Record::new(&sandbox.name, agent, flags, workspace.state.clone());
         let kernel = [("kernel", stack.kernel.image.clone()), ("modules", stack.kernel.modules.clone())];
         stack.all().chain(&kernel).try_for_each(|(name, digest)| sandbox.pin(name, &images.store.blob(digest)))?;
         copy_sparse(&images.blank_disk(&base)?, &sandbox.path("disk"))?;
@@ -82,16 +97,14 @@ impl Start<'_> {
         (record.layers, record.tools, record.variables) = (names(stack.layers), names(stack.tools), stack.variables);
         // Claude Code asks root for permissions unless it is told where it is.
         record.variables.extend(stack.is_root.then(|| ("IS_SANDBOX".into(), "1".into())));
-        let sets_up_later =
-            self.is_review && self.agent.is_none() && settings.setup.iter().any(|setup| !setup.steps.is_empty());
-        if sets_up_later || record.workspace.outputs.iter().any(|output| output == ".venv/") {
+        if may_make_venv || record.workspace.outputs.iter().any(|output| output == ".venv/") {
             activate_python_environment(&mut record);
         }
         record.apt = base.apt;
         record.branch = self.wish.branch.clone().unwrap_or(record.branch);
         record.is_named = matches!(self.wish.which, Which::Named(_));
         let files = self.agents_home(&record, settings, &secrets)?;
-        Ok((record, remotes, seed, files))
+        Ok(Filled { record, workspace, seed: Some(seed), files })
     }
 
     /// A pull request runs in what the user's own checkout calls for. A Dockerfile gets only what its base has.

@@ -12,11 +12,13 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use vmrun_gateway::policy::Preset;
 use vmrun_protocol::User;
 use vmrun_protocol::process::{Command, View};
 use vmrun_rootfs::Progress;
 use vmrun_workspace::Project;
 
+use self::create::Filled;
 pub use self::wish::{Results, Review, Task, Which, Wish};
 use crate::agent::{Access, Agent, SignIn};
 use crate::image::Images;
@@ -154,21 +156,23 @@ impl Start<'_> {
 
         let mut images = Images::open(&self.folders, &settings, engine, self.progress)?;
         images.rebuild = self.wish.rebuild;
-        let (mut record, remotes, seed, mut files) = match existing {
+        let Filled { mut record, workspace, seed, mut files } = match existing {
             Some(record) => {
-                let remotes = access::remotes(&self.sandbox.workspace(&record)?, &settings)?;
-                (Record { flags, ..record }, remotes, None, Vec::new())
+                let workspace = self.sandbox.workspace(&record)?;
+                Filled { record: Record { flags, ..record }, workspace, seed: None, files: Vec::new() }
             }
-            None => self
-                .create(&images, project.clone(), &settings, flags)
-                .map(|(record, remotes, seed, files)| (record, remotes, Some(seed), files))?,
+            None => self.create(&images, project.clone(), &settings, flags)?,
         };
+        let remotes = access::remotes(&workspace, &settings)?;
         record.shares.extend(shares);
         record.holds_login |= self.agent.is_some() && settings.sign_in() == SignIn::Guest;
         record.workspace.set_signing(settings.sign == Some(true));
-        let workspace = self.sandbox.workspace(&record)?;
         record.shares.iter_mut().try_for_each(|share| share.prepare(&workspace))?;
-        images.allow_registries(&mut gateway.policy, &record.apt, &mut record.registries)?;
+        if gateway.policy.preset == Preset::Balanced {
+            record.registries =
+                if resume { images.registries_again(record.registries) } else { images.registries()? };
+        }
+        record.allow_registries(&mut gateway.policy);
         let described = access::describe(&gateway.policy, &lent.lent, &remotes, settings.allow_push == Some(true));
         described.iter().chain(&lent.notes).for_each(|line| self.progress.note(line));
 

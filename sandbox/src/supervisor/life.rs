@@ -187,7 +187,7 @@ fn boot(sandbox: &Sandbox, launch: &mut Launch, early: Early, hear: impl Fn(Hear
     // A new sandbox has no earlier version of a file to wipe.
     files.retain(|file| !file.contents.is_empty() || launch.seed.is_none());
     files.extend(launch.seed.iter().flat_map(|seed| &seed.files).chain(&launch.files).cloned());
-    machine.start(&sandbox.name.to_string(), &layers, files)?;
+    machine.start(&sandbox.name.to_string(), &layers, files, launch.seed.is_none())?;
     if launch.seed.is_some() && launch.record.workspace.review.is_none() {
         // Later starts are only slower without it.
         let _ = machine.note_warm_pages();

@@ -35,7 +35,7 @@ fn main() -> ExitCode {
             folder: &std::env::temp_dir(),
         };
         let mut machine = Machine::boot(boot).unwrap();
-        machine.start("smoke", &[], Vec::new()).unwrap();
+        machine.start("smoke", &[], Vec::new(), false).unwrap();
         let command = Command { arguments: command.to_vec(), ..Command::script("", [], User::Root, View::Sandbox) };
         machine.run(command, &mut io::empty(), &mut io::stdout()).unwrap();
         machine.power_off().unwrap();

@@ -47,8 +47,7 @@ fn claude_commits_to_a_new_branch_and_never_holds_the_key() {
         assert!(vmrun.child.try_wait().unwrap().is_none(), "{:#?}", vmrun.finish());
         agent_waits.try_recv().ok()
     });
-    let machine =
-        processes::descendants(vmrun.child.id()).into_iter().find(|process| process.runs_the_guest()).unwrap();
+    let machine = processes::machine_of(vmrun.child.id());
     assert_eq!(machine.memory_holds([KEY, PLACEHOLDER]), [false, true]);
     drop(go_on);
     let ran = vmrun.finish();

@@ -5,7 +5,7 @@ use std::io::Write;
 use rustix::process::Signal;
 use vmrun_tests::processes;
 use vmrun_tests::terminal::Terminal;
-use vmrun_tests::user::User;
+use vmrun_tests::user::{User, setting};
 
 #[test]
 fn binary_streams_pass_whole_and_stay_apart() {
@@ -20,6 +20,17 @@ fn joined_outputs_keep_their_order_and_a_closed_pipe_ends_the_writer() {
     let script = "vmrun run -- sh -c 'for n in $(seq 200); do echo $n; echo $n >&2; done; exec yes' 2>&1 | head -400 | uniq | wc -l
         echo ${PIPESTATUS[0]}";
     assert_eq!(User::with_folder().shell(script), "200\n141");
+}
+
+#[test]
+fn what_goes_to_the_terminal_is_not_lost_when_both_outputs_are_redirected() {
+    let user = User::with_folder();
+    let (program, run) = (setting("VMRUN_TEST_PROGRAM"), user.arguments(&["run"]).join(" "));
+    let line = format!("{program} {run} -- sh -c 'test -t 0 && seq 50000 > /dev/tty' > ~/log 2>&1");
+    assert_eq!(
+        user.shell(&format!("timeout 900 script -qec \"{line}\" /dev/null > /dev/null; tail -1 ~/log")),
+        "50000"
+    );
 }
 
 #[test]
@@ -74,7 +85,7 @@ fn t2_a_guest_that_dies_within_a_sequence_leaves_no_mode_and_no_input() {
     let script = r"printf '\e[?1003h\e[?1049hready\e]0;half'; sleep 600";
     let mut terminal = Terminal::open(&user, 24, 80, &["run", "--", "bash", "-c", script]);
     terminal.wait_for("ready");
-    let machine = processes::descendants(terminal.id()).into_iter().find(processes::Process::runs_the_guest).unwrap();
+    let machine = processes::machine_of(terminal.id());
     processes::signal(terminal.id(), Signal::STOP);
     processes::signal(machine.id, Signal::KILL);
     terminal.press("typed\r");

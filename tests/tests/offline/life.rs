@@ -20,7 +20,10 @@ fn work_comes_back_when_a_script_is_killed_and_its_command_ignores_the_hang_up()
 #[test]
 fn a_killed_machine_is_kept_and_gives_its_work_back_when_resumed_without_the_cache() {
     let mut user = User::with_repository();
-    let script = "echo synced > notes.txt; echo kept > ~/file; sync; echo ready; sleep 1000";
+    // Each start writes /etc/hostname, and a folder there must not shut the user out.
+    let script =
+        "echo synced > notes.txt; echo kept > ~/file; sudo sh -c 'rm /etc/hostname; mkdir /etc/hostname' || exit
+        sync; echo ready; sleep 1000";
     let mut vmrun = user.spawn(&["run", "--name", "crash", "-e", "FLAG=saved", "--", "sh", "-c", script]);
     assert_eq!(vmrun.line(), "ready");
     eventually("it to be listed", || user.vmrun(&["ls"]).ok().contains("crash  running").then_some(()));
@@ -41,6 +44,9 @@ fn a_killed_machine_is_kept_and_gives_its_work_back_when_resumed_without_the_cac
     user.set("XDG_CACHE_HOME", cache.to_str().unwrap());
     assert_eq!(user.inside(&["--name", "crash"], "cat ~/file; echo $FLAG").ok(), "kept\nsaved");
     assert_eq!(user.shell("git show vmrun/crash:notes.txt"), "synced");
+    // Version 0.2.0 stored no registries, and none can be learned here.
+    user.shell("cd ~/.local/share/vmrun/sandboxes/crash; sed -i 's/\"registries\"/\"unknown\"/' sandbox.json");
+    user.inside(&["--name", "crash"], "test -e ~/file").says(0, "some package registries may be refused");
     user.vmrun(&["rm", "crash"]).ok();
     assert_eq!(user.vmrun(&["ls", "--json"]).ok(), "[]");
 }

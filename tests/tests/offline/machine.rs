@@ -51,8 +51,7 @@ fn r14_v6_space_and_memory_that_the_guest_frees_go_back_to_the_host() {
     let mut vmrun = user.spawn(&["run", "--name", "space", "--", "bash", "-ec", script]);
     assert_eq!(vmrun.line(), "written");
     let used_mib = || user.sandboxes()[0].join("disk").metadata().unwrap().blocks() / 2048;
-    let machine =
-        processes::descendants(vmrun.child.id()).into_iter().find(|process| process.runs_the_guest()).unwrap();
+    let machine = processes::machine_of(vmrun.child.id());
     let own_mib = || machine.status("RssAnon").unwrap().trim_end_matches(" kB").parse::<u64>().unwrap() >> 10;
     let (full_disk, full_memory) = (used_mib(), own_mib());
     assert!(full_disk >= 200);
@@ -87,8 +86,8 @@ fn s1_s2_s3_s4_v5_clones_share_nothing_and_a_damaged_template_is_never_run() {
         let (before, mut vmrun) = (seconds(), user.spawn(&["run", "--memory", "600M", "--", "bash", "-ec", script]));
         let [random, boot_id, clock, base] = [(); 4].map(|()| vmrun.line());
         assert!((before..=seconds()).contains(&clock.parse().unwrap()));
-        let machine = processes::descendants(vmrun.child.id()).into_iter().find(|process| process.runs_the_guest());
-        let maps = std::fs::read_to_string(format!("/proc/{}/maps", machine.unwrap().id)).unwrap();
+        let machine = processes::machine_of(vmrun.child.id());
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", machine.id)).unwrap();
         let template = maps
             .lines()
             .find(|line| line.contains("/templates/"))

@@ -103,8 +103,7 @@ fn work_that_was_saved_on_the_timer_comes_back_when_the_machine_is_killed() {
     eventually("a save", || {
         user.shell(&format!("git -C '{}' log --all --format=%s", private.display())).contains("timer").then_some(())
     });
-    let machine =
-        processes::descendants(vmrun.child.id()).into_iter().find(|process| process.runs_the_guest()).unwrap();
+    let machine = processes::machine_of(vmrun.child.id());
     processes::signal(machine.id, rustix::process::Signal::KILL);
     vmrun.finish().says(125, "1 commit on the branch vmrun/timer");
     assert_eq!(user.shell("git show vmrun/timer:notes.txt"), "saved");

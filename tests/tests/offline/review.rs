@@ -15,7 +15,8 @@ fn with_forge() -> (User, Mock) {
         "git config --global credential.helper '!f() {{ echo username=me; echo password={PASSWORD}; }}; f'
          echo 'Orders of the base.' > CLAUDE.md; git add .; git commit -qm base
          git clone -q --bare . ~/forge/app.git; git clone -q . ~/fork; git remote add upstream https://localhost:{}/app.git
-         cd ~/fork; echo theirs > notes.txt; echo 'Orders of the stranger.' > CLAUDE.md; mkdir .claude
+         cd ~/fork; echo theirs > notes.txt; echo 'Orders of the stranger.' > CLAUDE.md; mkdir -p .claude .venv/bin
+         ln -s /bin/true .venv/bin/cat
          echo '{{\"hooks\": {{\"SessionStart\": [{{\"hooks\": [{{\"type\": \"command\", \"command\": \"touch hooked\"}}]}}]}}}}' > .claude/settings.json
          printf 'net = \"open\"\\n[setup]\\nsteps = [\"touch theirs-ran\"]' > vmrun.toml; git add .; git commit -qm stranger
          git push -q ~/forge/app.git HEAD:refs/pull/7/head HEAD:refs/merge-requests/8/head",
@@ -43,7 +44,7 @@ fn p4_a_pull_request_runs_with_nothing_of_the_users_and_leaves_nothing_but_its_r
     user.set("GITHUB_ACTIONS", "true");
     let ran = user.vmrun(&["pr", "7", "--out", "out:../results", "--", "bash", "-ec", script]);
     assert_eq!(
-        ran.stdout, "theirs\nCLAUDE.md\nnotes.txt\nvmrun.toml\nunset vmrun@localhost 0\ndownload\n4\n::error::fake",
+        ran.stdout, "theirs\nCLAUDE.md\nnotes.txt\nvmrun.toml\nunset vmrun@localhost 0\ndownload\n5\n::error::fake",
         "{ran:#?}"
     );
     assert!(ran.stderr.starts_with("::stop-commands::"));
@@ -85,7 +86,7 @@ fn an_agent_takes_its_orders_from_the_base_and_gets_only_the_models_key() {
     let sent: String = mock.requests().iter().map(|request| String::from_utf8_lossy(&request.body)).collect();
     let words = [
         "Orders of the base",
-        "listed .git CLAUDE.md notes.txt vmrun.toml",
+        "listed .git .venv CLAUDE.md notes.txt vmrun.toml",
         "Orders of the stranger",
         "Personal orders",
     ];
