@@ -15,6 +15,8 @@ pub struct Ours {
     pub stdin: File,
     pub outputs: Vec<(Stream, File)>,
     pub terminal: Option<File>,
+    /// The command's end of a terminal that it may close and open again. Ours reads as ended while nobody has it open.
+    pub kept_open: Option<OwnedFd>,
 }
 
 /// Gives init's ends, and the command's standard input, output and error.
@@ -41,12 +43,13 @@ pub fn open(streams: &Streams, user: User) -> io::Result<(Ours, [OwnedFd; 3])> {
         outputs.push((Stream::Stderr, stderr));
         theirs
     };
-    if let Some((master, _)) = terminal.as_ref().filter(|_| !streams.stdout_is_terminal && !streams.stderr_is_terminal)
-    {
+    let (terminal, their_terminal) = terminal.unzip();
+    let kept_open = their_terminal.filter(|_| !streams.stdout_is_terminal && !streams.stderr_is_terminal);
+    if let (Some(master), Some(_)) = (&terminal, &kept_open) {
         // A command that writes to `/dev/tty` would block once its buffer is full.
         outputs.push((Stream::Stderr, master.try_clone()?));
     }
-    let ours = Ours { stdin, outputs, terminal: terminal.map(|(master, _)| master) };
+    let ours = Ours { stdin, outputs, terminal, kept_open };
     Ok((ours, [their_stdin, their_stdout, their_stderr]))
 }
 

@@ -35,6 +35,8 @@ impl Default for Limits {
 
 /// All paths of one tree together, since later steps hold them in memory.
 const MAX_LISTING_BYTES: u64 = 256 << 20;
+/// New and changed files, for the same reason.
+const MAX_WRITTEN_FILES: usize = 1_000_000;
 
 /// Findings that git only mentions by default, and that no honest commit has.
 const STRICT: &str = "--strict=badFilemode=error,gitmodulesParse=error";
@@ -98,8 +100,15 @@ impl Workspace {
         for tree in committed.iter().chain([&saved.tree]) {
             self.check_paths(git, tree)?;
             // One blob can stand at any number of paths.
-            let changes = tree::changes(git, &self.state.baseline, tree)?;
-            let files = revisions(changes.iter().filter_map(|change| Some(&change.after.as_ref()?.oid)), []);
+            let mut written = Vec::new();
+            tree::each_change(git, &self.state.baseline, tree, |change| {
+                written.extend(change.after.map(|entry| entry.oid));
+                match written.len() > MAX_WRITTEN_FILES {
+                    true => Err(Error::Refused(format!("it has more than {MAX_WRITTEN_FILES} new or changed files"))),
+                    false => Ok(()),
+                }
+            })?;
+            let files = revisions(&written, []);
             self.check_sizes(&git.call(["cat-file", "--batch-check=%(objectsize)"]).limited().feed(&files)?)?;
         }
         Ok(())

@@ -7,8 +7,6 @@ use crate::{Error, Workspace};
 
 pub const LINK: u32 = 0o12_0000;
 pub const SUBMODULE: u32 = 0o16_0000;
-/// They are held in memory, and a small pack can change millions of paths.
-const MAX_CHANGES: usize = 1_000_000;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Entry {
@@ -38,20 +36,23 @@ pub fn of(git: &Git, commit: &Oid) -> Result<Oid, Error> {
     git.call(["rev-parse", &format!("{commit}^{{tree}}")]).limited().oid()
 }
 
-pub fn changes(git: &Git, from: &Oid, to: &Oid) -> Result<Vec<Change>, Error> {
+/// Hands over one at a time, so that the caller can give up before they fill its memory.
+pub fn each_change(
+    git: &Git,
+    from: &Oid,
+    to: &Oid,
+    mut take: impl FnMut(Change) -> Result<(), Error>,
+) -> Result<(), Error> {
     if from == to {
-        return Ok(Vec::new());
+        return Ok(());
     }
     let call = git.call(["diff-tree", "-r", "-z", "--no-abbrev"]).arg(from).arg(to).limited();
     call.stream(&mut io::empty(), |output| {
-        let (mut records, mut changes) = (BufReader::new(output).split(0), Vec::new());
+        let mut records = BufReader::new(output).split(0);
         while let (Some(line), Some(path)) = (records.next(), records.next()) {
-            if changes.len() == MAX_CHANGES {
-                return Err(Error::Refused(format!("it changes more than {MAX_CHANGES} paths")));
-            }
-            changes.push(read_change(&line?, path?)?);
+            take(read_change(&line?, path?)?)?;
         }
-        Ok(changes)
+        Ok(())
     })
 }
 
@@ -72,7 +73,12 @@ fn read_change(line: &[u8], path: Vec<u8>) -> Result<Change, Error> {
 
 impl Workspace {
     pub(crate) fn changes(&self, from: &Oid, to: &Oid) -> Result<Vec<Change>, Error> {
-        changes(&self.private, from, to)
+        let mut changes = Vec::new();
+        each_change(&self.private, from, to, |change| {
+            changes.push(change);
+            Ok(())
+        })?;
+        Ok(changes)
     }
 
     pub(crate) fn tree_of(&self, commit: &Oid) -> Result<Oid, Error> {

@@ -57,7 +57,7 @@ pub fn run(
     notices: &Arc<Notices>,
     receiver: &Receiver<Notice>,
 ) -> io::Result<()> {
-    let Ours { stdin, outputs, terminal } = ours;
+    let Ours { stdin, outputs, terminal, kept_open: _until_the_end } = ours;
     let connection = Arc::new(connection);
     let (queue, queued) = mpsc::sync_channel(INPUT_WINDOW);
     let (for_feeder, for_listener, from_host) = (notices.clone(), notices.clone(), connection.clone());

@@ -26,7 +26,8 @@ fn joined_outputs_keep_their_order_and_a_closed_pipe_ends_the_writer() {
 fn what_goes_to_the_terminal_is_not_lost_when_both_outputs_are_redirected() {
     let user = User::with_folder();
     let (program, run) = (setting("VMRUN_TEST_PROGRAM"), user.arguments(&["run"]).join(" "));
-    let line = format!("{program} {run} -- sh -c 'test -t 0 && seq 50000 > /dev/tty' > ~/log 2>&1");
+    let line =
+        format!("{program} {run} -- sh -c 'test -t 0 && exec <&- && sleep 1 && seq 50000 > /dev/tty' > ~/log 2>&1");
     assert_eq!(
         user.shell(&format!("timeout 900 script -qec \"{line}\" /dev/null > /dev/null; tail -1 ~/log")),
         "50000"

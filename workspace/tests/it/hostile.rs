@@ -91,7 +91,7 @@ fn g4_a_small_pack_cannot_expand_without_limit() {
 }
 
 #[test]
-fn a_save_changes_at_most_a_million_paths() {
+fn a_save_writes_at_most_a_million_files() {
     let repeat = |folders: u32| {
         let level = |count, entry| {
             format!("tree=$(for n in $(seq -w {count}); do printf '{entry}\\t%s\\n' $tree $n; done | git mktree)")
@@ -100,5 +100,5 @@ fn a_save_changes_at_most_a_million_paths() {
     };
     assert!(offer(&repeat(10), Limits::default()).unwrap());
     let error = offer(&repeat(1001), Limits::default()).unwrap_err().to_string();
-    assert!(error.contains("changes more than 1000000 paths"), "{error}");
+    assert!(error.contains("more than 1000000 new or changed files"), "{error}");
 }

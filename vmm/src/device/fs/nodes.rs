@@ -220,16 +220,17 @@ impl Nodes {
     pub fn enter(&mut self, place: &Place<'_>) -> Result<Entry> {
         let mut found = stat(&place.folder, place.name)?;
         let known = self.find(place.share, &found);
-        if known.is_none_or(|id| self.table[&id].path != place.path) && self.path_room < 3 * MAX_PATH_BYTES {
-            self.watcher.ask_to_drop_caches();
-            return Err(Errno::NFILE);
+        if known.is_none_or(|id| self.table[&id].path != place.path) {
+            if self.table.len() >= self.capacity / 4 * 3 || self.path_room < PATH_ROOM_BYTES / 4 {
+                self.watcher.ask_to_drop_caches();
+            }
+            if self.path_room < 3 * MAX_PATH_BYTES {
+                return Err(Errno::NFILE);
+            }
         }
         let id = match known {
             Some(id) => id,
             None => {
-                if self.table.len() >= self.capacity / 4 * 3 {
-                    self.watcher.ask_to_drop_caches();
-                }
                 if self.table.len() >= self.capacity {
                     return Err(Errno::NFILE);
                 }
