@@ -37,7 +37,7 @@ impl Workspace {
     pub fn diff(&self, options: &[&str], consume: impl FnOnce(&mut dyn Read) -> io::Result<()>) -> Result<(), Error> {
         let tree = self.state.saved.as_ref().map_or(&self.state.baseline, |saved| &saved.tree);
         let call = self.private.call([&["diff-tree", "-r", "--no-ext-diff", "--no-textconv"], options].concat());
-        call.arg(&self.state.baseline).arg(tree).stream(&mut io::empty(), |output| Ok(consume(output)?))
+        call.arg(&self.state.baseline).arg(tree).read(|output| Ok(consume(output)?))
     }
 
     /// The same changes as a list.

@@ -89,7 +89,7 @@ impl Workspace {
     }
 
     fn start_of(&self, entry: &Entry, limit: u64) -> Result<Vec<u8>, Error> {
-        self.private.call(["cat-file", "blob", entry.oid.as_str()]).stream(&mut io::empty(), |contents| {
+        self.private.call(["cat-file", "blob", entry.oid.as_str()]).read(|contents| {
             let mut start = Vec::new();
             (&mut *contents).take(limit).read_to_end(&mut start)?;
             io::copy(contents, &mut io::sink())?;

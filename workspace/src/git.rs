@@ -180,6 +180,12 @@ fn limit(child: &Child) -> io::Result<()> {
     Ok(())
 }
 
+fn read_all(output: &mut (dyn Read + Send)) -> Result<Vec<u8>, Error> {
+    let mut bytes = Vec::new();
+    output.read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
 /// One run of git that has yet to start.
 pub struct Call {
     command: Command,
@@ -198,9 +204,14 @@ impl Call {
         Self { is_limited: true, ..self }
     }
 
-    pub fn output(mut self) -> Result<Vec<u8>, Error> {
+    pub fn output(self) -> Result<Vec<u8>, Error> {
+        self.read(read_all)
+    }
+
+    /// As [`Self::stream`], with no input, which saves a pipe and a thread.
+    pub fn read<T>(mut self, consume: impl FnOnce(&mut (dyn Read + Send)) -> Result<T, Error>) -> Result<T, Error> {
         self.command.stdin(Stdio::null());
-        self.feed(&[])
+        self.stream(&mut io::empty(), consume)
     }
 
     pub fn oid(self) -> Result<Oid, Error> {
@@ -212,11 +223,7 @@ impl Call {
     }
 
     pub fn feed(self, mut input: &[u8]) -> Result<Vec<u8>, Error> {
-        self.stream(&mut input, |output| {
-            let mut bytes = Vec::new();
-            output.read_to_end(&mut bytes)?;
-            Ok(bytes)
-        })
+        self.stream(&mut input, read_all)
     }
 
     /// Feeds `input` to git while `consume` reads its output. If that gives up, git is ended.

@@ -60,7 +60,7 @@ impl Workspace {
         for (name, entry) in [("ours", ours), ("base", base), ("theirs", theirs)] {
             let mut file = fs::File::create(scratch.path().join(name))?;
             let blob = self.private.call(["cat-file", "blob", entry.oid.as_str()]);
-            blob.stream(&mut std::io::empty(), |contents| Ok(std::io::copy(contents, &mut file)?))?;
+            blob.read(|contents| Ok(std::io::copy(contents, &mut file)?))?;
             call = call.arg(scratch.path().join(name));
         }
         match call.output() {

@@ -128,28 +128,25 @@ impl Workspace {
 
     pub(crate) fn check_paths(&self, git: &Git, tree: &Oid) -> Result<(), Error> {
         let Limits { paths, depth, .. } = self.limits;
-        git.call(["ls-tree", "-r", "-t", "-z", "--name-only", tree.as_str()]).limited().stream(
-            &mut io::empty(),
-            |output| {
-                let mut output = BufReader::new(output.take(MAX_LISTING_BYTES));
-                let mut path = Vec::new();
-                for _ in 0..=paths {
-                    path.clear();
-                    if (&mut output).take(1 << 16).read_until(0, &mut path)? == 0 {
-                        return if output.get_ref().limit() > 0 {
-                            Ok(())
-                        } else {
-                            Err(Error::Refused("its paths are too long in all".into()))
-                        };
-                    }
-                    if !path.ends_with(b"\0") || path.iter().filter(|&&byte| byte == b'/').count() >= depth {
-                        return Err(Error::Refused(format!(
-                            "it has a path that is too long, or deeper than {depth} folders"
-                        )));
-                    }
+        git.call(["ls-tree", "-r", "-t", "-z", "--name-only", tree.as_str()]).limited().read(|output| {
+            let mut output = BufReader::new(output.take(MAX_LISTING_BYTES));
+            let mut path = Vec::new();
+            for _ in 0..=paths {
+                path.clear();
+                if (&mut output).take(1 << 16).read_until(0, &mut path)? == 0 {
+                    return if output.get_ref().limit() > 0 {
+                        Ok(())
+                    } else {
+                        Err(Error::Refused("its paths are too long in all".into()))
+                    };
                 }
-                Err(Error::Refused(format!("it has more than {paths} paths")))
-            },
-        )
+                if !path.ends_with(b"\0") || path.iter().filter(|&&byte| byte == b'/').count() >= depth {
+                    return Err(Error::Refused(format!(
+                        "it has a path that is too long, or deeper than {depth} folders"
+                    )));
+                }
+            }
+            Err(Error::Refused(format!("it has more than {paths} paths")))
+        })
     }
 }

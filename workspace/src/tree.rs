@@ -1,6 +1,6 @@
 //! Comparing and editing trees in the private repository.
 
-use std::io::{self, BufRead, BufReader};
+use std::io::{BufRead, BufReader};
 
 use crate::git::{Git, Oid};
 use crate::{Error, Workspace};
@@ -47,7 +47,7 @@ pub fn each_change(
         return Ok(());
     }
     let call = git.call(["diff-tree", "-r", "-z", "--no-abbrev"]).arg(from).arg(to).limited();
-    call.stream(&mut io::empty(), |output| {
+    call.read(|output| {
         let mut records = BufReader::new(output).split(0);
         while let (Some(line), Some(path)) = (records.next(), records.next()) {
             take(read_change(&line?, path?)?)?;
