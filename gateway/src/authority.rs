@@ -7,8 +7,8 @@ use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
     KeyPair, KeyUsagePurpose,
 };
-use rustls::ServerConfig;
 use rustls::pki_types::PrivatePkcs8KeyDer;
+use rustls::{NamedGroup, ServerConfig};
 use time::{Duration, OffsetDateTime};
 
 use crate::{Error, Host};
@@ -17,10 +17,14 @@ const MAX_CACHED: usize = 512;
 /// Certificates are backdated, so that they hold in a guest whose clock has fallen behind during the host's sleep.
 const BACKDATED: Duration = Duration::days(30);
 const VALID: Duration = Duration::days(365);
+/// Given the choice, rustls takes P-384, which is slow and for which clients must send a second hello. This
+/// connection never leaves the host, so it gains nothing by that.
+const QUICK_GROUPS: [NamedGroup; 2] = [NamedGroup::X25519, NamedGroup::secp256r1];
 
 pub struct Authority {
     issuer: CertifiedIssuer<'static, KeyPair>,
-    cache: Mutex<HashMap<Host, Arc<ServerConfig>>>,
+    /// By the host, and whether its client knows a quick group.
+    cache: Mutex<HashMap<(Host, bool), Arc<ServerConfig>>>,
 }
 
 impl Authority {
@@ -35,10 +39,11 @@ impl Authority {
         self.issuer.pem()
     }
 
-    /// What it takes to answer as `host`.
-    pub fn server_config(&self, host: &Host) -> Result<Arc<ServerConfig>, Error> {
-        let mut cache = crate::lock(&self.cache);
-        if let Some(config) = cache.get(host) {
+    /// What it takes to answer as `host`, to a client that offers these `groups` for the key exchange.
+    pub fn server_config(&self, host: &Host, groups: &[NamedGroup]) -> Result<Arc<ServerConfig>, Error> {
+        let is_quick = groups.iter().any(|group| QUICK_GROUPS.contains(group));
+        let (mut cache, place) = (crate::lock(&self.cache), (host.clone(), is_quick));
+        if let Some(config) = cache.get(&place) {
             return Ok(config.clone());
         }
         let mut parameters = parameters("vmrun gateway", vec![host.bare()])?;
@@ -49,7 +54,9 @@ impl Authority {
         // The serial number follows from the key, and Firefox's library rejects one that it has seen on another name.
         let key = KeyPair::generate()?;
         let chain = vec![parameters.signed_by(&key, &self.issuer)?.into()];
-        let mut config = ServerConfig::builder_with_provider(crate::crypto())
+        let mut crypto = Arc::unwrap_or_clone(crate::crypto());
+        crypto.kx_groups.retain(|group| !is_quick || QUICK_GROUPS.contains(&group.name()));
+        let mut config = ServerConfig::builder_with_provider(Arc::new(crypto))
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(chain, PrivatePkcs8KeyDer::from(key.serialize_der()).into())?;
@@ -57,7 +64,7 @@ impl Authority {
         if cache.len() >= MAX_CACHED {
             cache.clear();
         }
-        Ok(cache.entry(host.clone()).or_insert(Arc::new(config)).clone())
+        Ok(cache.entry(place).or_insert(Arc::new(config)).clone())
     }
 }
 
@@ -78,7 +85,7 @@ mod tests {
     fn n9_only_so_many_certificates_are_kept() {
         let authority = Authority::new().unwrap();
         let kept = (0..=MAX_CACHED).map(|number| {
-            authority.server_config(&format!("h{number}.test").parse().unwrap()).unwrap();
+            authority.server_config(&format!("h{number}.test").parse().unwrap(), &QUICK_GROUPS).unwrap();
             crate::lock(&authority.cache).len()
         });
         assert_eq!(kept.max(), Some(MAX_CACHED));

@@ -84,11 +84,12 @@ impl Gateway {
         if let Err(refusal) = relay::check_name(hello.client_hello().server_name(), &target.host) {
             return self.refuse(&target, refusal);
         }
-        let error =
-            match timeout(HANDSHAKE_TIME, hello.into_stream(self.authority.server_config(&target.host)?)).await? {
-                Ok(stream) => return self.serve_http(stream, target, true).await,
-                Err(error) => error,
-            };
+        let config =
+            self.authority.server_config(&target.host, hello.client_hello().named_groups().unwrap_or_default())?;
+        let error = match timeout(HANDSHAKE_TIME, hello.into_stream(config)).await? {
+            Ok(stream) => return self.serve_http(stream, target, true).await,
+            Err(error) => error,
+        };
         let policy = self.policy.now();
         let distrust = Refusal::new(format!("the program may not trust the sandbox's certificate authority ({error})"));
         let outcome = match policy.handling(&target) {

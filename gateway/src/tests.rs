@@ -83,7 +83,7 @@ impl Network for World {
                     };
                     let name =
                         wrong_name.unwrap_or_else(|| hello.client_hello().server_name().unwrap().parse().unwrap());
-                    if let Ok(stream) = hello.into_stream(authority.server_config(&name).unwrap()).await {
+                    if let Ok(stream) = hello.into_stream(authority.server_config(&name, &[]).unwrap()).await {
                         serve(stream, records).await;
                     }
                 }
@@ -279,12 +279,20 @@ async fn connect_tls(
     name: &str,
     protocol: &str,
 ) -> io::Result<impl Stream + use<>> {
+    tls_client(crate::crypto(), trusted, protocol).connect(name.to_owned().try_into().unwrap(), stream).await
+}
+
+fn tls_client(
+    crypto: Arc<rustls::crypto::CryptoProvider>,
+    trusted: &Authority,
+    protocol: &str,
+) -> tokio_rustls::TlsConnector {
     let mut roots = rustls::RootCertStore::empty();
     roots.add(der(trusted)).unwrap();
-    let builder = rustls::ClientConfig::builder_with_provider(crate::crypto()).with_safe_default_protocol_versions();
+    let builder = rustls::ClientConfig::builder_with_provider(crypto).with_safe_default_protocol_versions();
     let mut config = builder.unwrap().with_root_certificates(roots).with_no_client_auth();
     config.alpn_protocols = vec![protocol.into()];
-    tokio_rustls::TlsConnector::from(Arc::new(config)).connect(name.to_owned().try_into().unwrap(), stream).await
+    Arc::new(config).into()
 }
 
 fn request(host: &str, line: &str, headers: &str, body: &[u8]) -> Vec<u8> {

@@ -83,3 +83,20 @@ async fn r26_traffic_chains_through_the_hosts_proxy_and_its_password_stays_out()
     let socks = |name: &str| (name == "ALL_PROXY").then(|| "socks5://proxy.test".into());
     assert_eq!(Proxies::from_variables(socks).unwrap_err(), "ALL_PROXY");
 }
+
+#[tokio::test]
+async fn a_handshake_with_the_guest_takes_the_clients_first_key() {
+    use rustls::crypto::ring::kx_group::{SECP256R1, SECP384R1, X25519};
+
+    let fixture = Setup { allow: &["a.test"], ..Setup::default() }.start();
+    for groups in [vec![X25519, SECP256R1, SECP384R1], vec![SECP256R1, SECP384R1], vec![SECP384R1]] {
+        let first = groups[0].name();
+        let crypto = rustls::crypto::CryptoProvider { kx_groups: groups, ..Arc::unwrap_or_clone(crate::crypto()) };
+        let client = tls_client(Arc::new(crypto), &fixture.gateway.authority, "http/1.1");
+        let stream = client.connect("a.test".try_into().unwrap(), fixture.open("a.test", 443).await).await.unwrap();
+        let (_, session) = stream.get_ref();
+        assert_eq!(session.negotiated_key_exchange_group().unwrap().name(), first);
+        assert_eq!(session.handshake_kind(), Some(rustls::HandshakeKind::Full));
+        assert!(exchange(stream, &request("a.test", "GET /", "", b"")).await.starts_with("HTTP/1.1 200"));
+    }
+}
