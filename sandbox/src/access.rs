@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use vmrun_gateway::model::{Model, Prices};
-use vmrun_gateway::policy::{Policy, Preset};
+use vmrun_gateway::policy::{Download, Policy, Preset};
 use vmrun_gateway::{Config, Loan, Rule};
 use vmrun_workspace::{Remotes, Workspace};
 
@@ -52,6 +52,19 @@ fn policy(folders: &Folders, settings: &Settings, mut lent: Vec<Loan>) -> Result
         loans: lent,
         ..Policy::default()
     })
+}
+
+/// Adds where package managers download from. Learning the `others` can take a boot, and only one preset allows them.
+pub(crate) fn allow_registries(
+    policy: &mut Policy,
+    apt: &[Download],
+    others: impl FnOnce() -> Result<Vec<Download>>,
+) -> Result<()> {
+    policy.registries.extend_from_slice(apt);
+    if policy.preset == Preset::Balanced {
+        policy.registries.extend(others()?);
+    }
+    Ok(())
 }
 
 /// The policy that a new sandbox without an agent would have, as far as the cache knows the registries.

@@ -261,7 +261,8 @@ impl Handle {
             return Ok(verdict);
         }
         let mut policy = access::planned(&self.folders, &self.layers()?.effective())?;
-        self.record()?.allow_registries(&mut policy);
+        let Record { apt, registries, .. } = self.record()?;
+        access::allow_registries(&mut policy, &apt, || Ok(registries))?;
         Ok(probe.against(&policy))
     }
 

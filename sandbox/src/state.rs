@@ -22,7 +22,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use vmrun_gateway::policy::{Download, Policy, Preset};
+use vmrun_gateway::policy::Download;
 use vmrun_workspace::Workspace;
 
 use crate::settings::Settings;
@@ -118,14 +118,6 @@ impl Record {
             all_saved: false,
             shares: Vec::new(),
             workspace,
-        }
-    }
-
-    /// Adds where its package managers download from.
-    pub(crate) fn allow_registries(&self, policy: &mut Policy) {
-        policy.registries.extend_from_slice(&self.apt);
-        if policy.preset == Preset::Balanced {
-            policy.registries.extend_from_slice(&self.registries);
         }
     }
 

@@ -33,10 +33,7 @@ impl Images<'_> {
         files: impl IntoIterator<Item = File>,
     ) -> Result<Workshop> {
         let mut config = access::for_build(self.folders, self.settings)?;
-        config.policy.registries.extend_from_slice(&base.apt);
-        if config.policy.preset == Preset::Balanced {
-            config.policy.registries.extend(self.registries()?);
-        }
+        access::allow_registries(&mut config.policy, &base.apt, || self.registries())?;
         let (network, channel) = Network::start(config)?;
         let seed = tree.workspace.seed(tree.snapshot, tree.layer.map(|layer| &layer.contents))?;
         stack.put_on_top(disk::PROJECT, tree.layer.map(|layer| layer.digest.clone()));

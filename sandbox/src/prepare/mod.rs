@@ -12,7 +12,6 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use vmrun_gateway::policy::Preset;
 use vmrun_protocol::User;
 use vmrun_protocol::process::{Command, View};
 use vmrun_rootfs::Progress;
@@ -168,11 +167,11 @@ impl Start<'_> {
         record.holds_login |= self.agent.is_some() && settings.sign_in() == SignIn::Guest;
         record.workspace.set_signing(settings.sign == Some(true));
         record.shares.iter_mut().try_for_each(|share| share.prepare(&workspace))?;
-        if gateway.policy.preset == Preset::Balanced {
+        access::allow_registries(&mut gateway.policy, &record.apt, || {
             record.registries =
-                if resume { images.registries_again(record.registries) } else { images.registries()? };
-        }
-        record.allow_registries(&mut gateway.policy);
+                if resume { images.registries_again(record.registries.clone()) } else { images.registries()? };
+            Ok(record.registries.clone())
+        })?;
         let described = access::describe(&gateway.policy, &lent.lent, &remotes, settings.allow_push == Some(true));
         described.iter().chain(&lent.notes).for_each(|line| self.progress.note(line));
 
