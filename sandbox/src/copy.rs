@@ -19,6 +19,8 @@ use crate::{Folders, Handle, Results, advise, unpack};
 
 const SEND: &str = include_str!("../guest/copy-out.sh");
 const RECEIVE: &str = include_str!("../guest/copy-in.sh");
+/// An archive is padded to a whole record, and no further.
+const MAX_PADDING_BYTES: u64 = 1 << 20;
 
 /// Runs a command in the sandbox, which it starts if need be.
 pub type Exec<'a> = &'a dyn Fn(Vec<OsString>) -> Result<Connection>;
@@ -36,19 +38,14 @@ impl Handle {
                 "give another name; --force replaces a file, and never a folder",
             ));
         }
-        let staging = tempfile::tempdir_in(&folder).with_context(|| format!("cannot write in {}", folder.display()))?;
-        let item = staging.path().join("item");
+        let staging = Staging::new_in(&folder)?;
         let is_unwanted =
             if self.record()?.workspace.review.is_some() { vmrun_workspace::acts_unasked } else { |_: &[u8]| false };
         let mut output = Output::of(exec(script(SEND, [from.as_os_str()]))?);
-        let left_out = unpack::unpack(&mut output, &item, is_unwanted)
+        let left_out = unpack::unpack(&mut output, &staging.item(), is_unwanted)
             .with_context(|| format!("cannot copy {}", from.display()))?;
         output.finish()?;
-        if item.symlink_metadata().is_err() {
-            return Err(advise(format!("{} is a link or a device", from.display()), "name the file that it leads to"));
-        }
-        let flags = if force { RenameFlags::empty() } else { RenameFlags::NOREPLACE };
-        renameat_with(CWD, &item, CWD, &to, flags).with_context(|| format!("cannot write {}", to.display()))?;
+        staging.put_in_place(&from, &to, force)?;
         Ok((to, left_out))
     }
 
@@ -136,24 +133,44 @@ pub fn bring_results(
 ) -> Result<(String, Vec<String>)> {
     let Results { inside, outside } = results;
     let copy = || -> Result<_> {
-        let staging = tempfile::tempdir_in(outside.parent().unwrap_or(outside))?;
-        let (item, (mut archive, mut to_archive)) = (staging.path().join("item"), io::pipe()?);
+        let staging = Staging::new_in(outside.parent().unwrap_or(outside))?;
+        let (mut archive, mut to_archive) = io::pipe()?;
         let from = crate::exchange::tidied(&state.place().join(inside));
         let command = Command::script(SEND, [from.into()], User::Root, View::Sandbox);
         let left_out = thread::scope(|scope| {
             let sending = scope.spawn(move || guest.run(command, &mut io::empty(), &mut to_archive));
-            let unpacked = unpack::unpack(&mut archive, &item, vmrun_workspace::acts_unasked);
-            // An archive is padded to a whole record, and no further.
-            let _ = io::copy(&mut archive.take(if unpacked.is_ok() { 1 << 20 } else { 0 }), &mut io::sink());
+            let unpacked = unpack::unpack(&mut archive, &staging.item(), vmrun_workspace::acts_unasked);
+            let _ = io::copy(&mut archive.take(if unpacked.is_ok() { MAX_PADDING_BYTES } else { 0 }), &mut io::sink());
             let sent = sending.join().expect("the thread does not panic");
             unpacked.and_then(|left_out| Ok(sent.map(|()| left_out)?))
         })?;
-        anyhow::ensure!(item.symlink_metadata().is_ok(), "it is a link or a device");
         check_destination(results, state.project.root(), folders)?;
-        renameat_with(CWD, &item, CWD, outside, RenameFlags::NOREPLACE)?;
+        staging.put_in_place(inside, outside, false)?;
         Ok((outside.display().to_string(), left_out.iter().map(|path| path.display().to_string()).collect()))
     };
     copy().with_context(|| format!("cannot bring back {}", inside.display()))
+}
+
+/// Holds a copy beside its destination until it is whole.
+struct Staging(tempfile::TempDir);
+
+impl Staging {
+    fn new_in(folder: &Path) -> Result<Self> {
+        tempfile::tempdir_in(folder).map(Self).with_context(|| format!("cannot write in {}", folder.display()))
+    }
+
+    fn item(&self) -> PathBuf {
+        self.0.path().join("item")
+    }
+
+    /// `from` is what it is a copy of.
+    fn put_in_place(self, from: &Path, to: &Path, replace: bool) -> Result<()> {
+        if self.item().symlink_metadata().is_err() {
+            return Err(advise(format!("{} is a link or a device", from.display()), "name the file that it leads to"));
+        }
+        let flags = if replace { RenameFlags::empty() } else { RenameFlags::NOREPLACE };
+        renameat_with(CWD, self.item(), CWD, to, flags).with_context(|| format!("cannot write {}", to.display()))
+    }
 }
 
 fn script<const N: usize>(text: &str, arguments: [&OsStr; N]) -> Vec<OsString> {
@@ -187,8 +204,7 @@ impl Output {
     }
 
     fn finish(mut self) -> Result<()> {
-        // An archive is padded to a whole record, and no further.
-        io::copy(&mut (&mut self).take(1 << 20), &mut io::sink())?;
+        io::copy(&mut (&mut self).take(MAX_PADDING_BYTES), &mut io::sink())?;
         match self.exit.context("the sandbox sent more than was asked for")?? {
             Exit::Code(0) => Ok(()),
             _ => Err(anyhow!("the copy failed in the sandbox:\n{}", self.errors.text())),
