@@ -1,10 +1,11 @@
 #!/bin/bash
-# Runs in each guest. Arguments: the job, the number of rounds, and one for the job.
+# Runs in each guest. Arguments: the job, its first round and its last, and one for the job.
 # Each timed step prints its title, a tab and its microseconds. Round 0 only warms up.
 set -euo pipefail
 job=$1
-rounds=$2
-argument=${3:-}
+first=$2
+last=$3
+argument=${4:-}
 
 timed() {
     local start=$EPOCHREALTIME
@@ -13,8 +14,8 @@ timed() {
 }
 
 job_disk() {
+    mkdir -p /var/tmp/bench && cd /var/tmp/bench
     if ((round == 0)); then
-        cd "$(mktemp -d -p /var/tmp)"
         cp "$argument" files.tar
         for number in {1..8}; do
             printf '#include <%s.h>\n' stdio stdlib string math pthread >"$number.c"
@@ -51,4 +52,4 @@ job_network() {
     timed "100 HTTPS requests, a connection each" curl -fsS "$argument/1?[1-100]"
 }
 
-for round in $(seq 0 "$rounds"); do "job_$job"; done
+for round in $(seq "$first" "$last"); do "job_$job"; done
