@@ -23,7 +23,7 @@ runs:
       shell: bash
       run: echo "key=$(date +%Y-%m)-$(sha256sum <"$GITHUB_ACTION_PATH/../Cargo.lock" | cut -c-16)" >>"$GITHUB_OUTPUT"
     - name: Restore vmrun and its images
-      uses: actions/cache@v4
+      uses: actions/cache@v5
       with:
         # A template is of no use after the host has booted again.
         path: |

@@ -9,7 +9,7 @@ jobs:
     runs-on: ubuntu-24.04
     steps:
       # On this event, that is the base branch. The pull request is never checked out on the runner.
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - uses: ./ci
         with:
           command: npm ci && npm test

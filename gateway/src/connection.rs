@@ -1,6 +1,5 @@
 //! One stream from the guest: its destination, and then a tunnel or HTTP, with or without TLS.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -111,7 +110,7 @@ impl Gateway {
         let service = service_fn(|request| {
             has_asked.store(true, Ordering::Relaxed);
             let (gateway, target) = (self.clone(), target.clone());
-            async move { Ok::<_, Infallible>(gateway.answer(&target, tls, request).await) }
+            async move { Ok::<_, !>(gateway.answer(&target, tls, request).await) }
         });
         let mut server = auto::Builder::new(TokioExecutor::new());
         server.http1().max_buf_size(MAX_HEADER_BYTES as usize).preserve_header_case(true).auto_date_header(false);

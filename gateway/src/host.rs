@@ -44,11 +44,11 @@ impl FromStr for Host {
         if let Ok(address) = text.parse::<Ipv4Addr>() {
             return Ok(Self(Kind::Address(address.into())));
         }
-        let bracketed = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+        let bracketed = text.strip_circumfix('[', ']');
         if let Some(address) = bracketed.and_then(|inner| inner.parse::<Ipv6Addr>().ok()) {
             return Ok(Self(Kind::Address(address.into())));
         }
-        let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
+        let name = text.trim_suffix('.').to_ascii_lowercase();
         let is_label = |label: &str| {
             (1..=63).contains(&label.len())
                 && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))

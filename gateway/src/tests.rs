@@ -6,7 +6,7 @@ mod hostile;
 mod lending;
 mod passing;
 
-use std::convert::Infallible;
+use std::assert_matches;
 use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
@@ -135,7 +135,7 @@ async fn serve(stream: impl Stream, records: Arc<Mutex<Records>>) {
                 reply = head.headers.get(asked).into_iter().fold(reply, |reply, value| reply.header(answered, value));
             }
             let text = if head.uri.path() == "/token" { r#"{"token":"issued"}"#.into() } else { text };
-            Ok::<_, Infallible>(reply.body(Either::Right(Full::new(Bytes::from(text)))).unwrap())
+            Ok::<_, !>(reply.body(Either::Right(Full::new(Bytes::from(text)))).unwrap())
         }
     });
     let server = hyper_util::server::conn::auto::Builder::new(TokioExecutor::new());
@@ -483,7 +483,7 @@ async fn n8_a_rule_that_only_reads_takes_no_body_and_no_websocket() {
         assert!(fixture.ask("a.test", "GET /", headers, body).await.contains("its rule only reads"));
     }
     fixture.ask("a.test", "GET /", "x-http-method-override: POST\r\nauthorization: theirs\r\n", "").await;
-    assert!(matches!(&fixture.requests()[..], [seen] if seen.contains("theirs") && !seen.contains("POST")));
+    assert_matches!(&fixture.requests()[..], [seen] if seen.contains("theirs") && !seen.contains("POST"));
 }
 
 #[tokio::test]

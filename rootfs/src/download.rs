@@ -146,6 +146,7 @@ pub(crate) fn shown(url: &Url) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::assert_matches;
     use std::io::{BufRead, BufReader};
     use std::net::TcpListener;
 
@@ -193,6 +194,6 @@ mod tests {
     #[test]
     fn damage_on_disk_is_mended_and_wrong_contents_are_refused() {
         assert_eq!(download(vec![FROM_FOUR, WHOLE], b"XXXX").0.unwrap(), CONTENTS);
-        assert!(matches!(download(vec!["HTTP/1.0 200 OK\r\n\r\n9876543210"], b"").0, Err(Error::Checksum { .. })));
+        assert_matches!(download(vec!["HTTP/1.0 200 OK\r\n\r\n9876543210"], b"").0, Err(Error::Checksum { .. }));
     }
 }

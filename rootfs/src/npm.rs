@@ -159,6 +159,7 @@ fn from_any<T>(registries: &[Url], attempt: impl Fn(&Url) -> Result<T, Error>) -
 
 #[cfg(test)]
 mod tests {
+    use std::assert_matches;
     use std::io::{BufRead, Write};
     use std::net::TcpListener;
 
@@ -219,6 +220,6 @@ mod tests {
             sha256: hex::encode(Sha256::digest(bytes)),
         };
         assert_eq!(fetch(None, Some(archive(&file)), &[]).unwrap(), "the archive");
-        assert!(matches!(fetch(None, Some(archive(b"another")), &[]), Err(Error::Checksum { .. })));
+        assert_matches!(fetch(None, Some(archive(b"another")), &[]), Err(Error::Checksum { .. }));
     }
 }

@@ -1,6 +1,7 @@
 //! A host that is not Debian finds the mirror in a container image, served by Debian's `docker-registry` on loopback.
 //! The image is made here, from this machine's own apt sources, in the layout of the official one.
 
+use std::assert_matches;
 use std::fs;
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
@@ -136,6 +137,6 @@ fn ubuntu_fedora_and_arch_reach_the_mirror_through_the_image() {
     let packages = archive.closure(&["hello"]).unwrap();
     let hello = archive.fetch("", &packages[packages.len() - 1..]).unwrap();
     assert_eq!(hello[0].entries(|path| path == "usr/bin/hello").unwrap().len(), 1);
-    assert!(matches!(open("other-key"), Err(Error::Untrusted { .. })));
+    assert_matches!(open("other-key").err(), Some(Error::Untrusted { .. }));
     assert!(open("absent").err().unwrap().to_string().contains("set `debian-mirror`"));
 }

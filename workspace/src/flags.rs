@@ -75,10 +75,10 @@ impl Workspace {
         };
         let (before, after) = (read(&change.before)?, read(&change.after)?);
         let patterns = |text: &[u8]| -> Vec<Vec<u8>> {
-            let lines = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).split(|&byte| byte == b'\n');
+            let lines = text.trim_prefix("\u{feff}".as_bytes()).split(|&byte| byte == b'\n');
             lines
                 .filter(|line| !line.trim_ascii().is_empty() && !line.starts_with(b"#"))
-                .map(|line| line.strip_suffix(b"\r").unwrap_or(line).into())
+                .map(|line| line.trim_suffix(b"\r").into())
                 .collect()
         };
         // The old patterns must all be there in their order, and the new ones may only ignore more.

@@ -24,7 +24,7 @@ pub struct Oid(String);
 
 impl Oid {
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self, Error> {
-        let bytes = bytes.strip_suffix(b"\n").unwrap_or(bytes);
+        let bytes = bytes.trim_suffix(b"\n");
         let text = String::from_utf8_lossy(bytes);
         if matches!(bytes.len(), 40 | 64) && bytes.iter().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')) {
             Ok(Self(text.into()))
@@ -293,7 +293,7 @@ pub fn quote(text: &[u8]) -> Vec<u8> {
         b'\n' => b"\\n".to_vec(),
         _ => vec![byte],
     });
-    [b'"'].into_iter().chain(escaped).chain([b'"']).collect()
+    std::iter::once(b'"').chain(escaped).chain(*b"\"").collect()
 }
 
 pub fn os_string(bytes: &[u8]) -> OsString {

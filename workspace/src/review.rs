@@ -185,7 +185,7 @@ impl Workspace {
         let online = self.private.online(&settings.transport());
         let listed =
             candidates.iter().fold(online.call(["ls-remote", "--", &remote]), |call, name| call.arg(name)).output()?;
-        let shown = String::from_utf8_lossy(&crate::settings::without_credentials(remote.as_bytes())).into_owned();
+        let shown = String::from_utf8_lossy_owned(crate::settings::without_credentials(remote.as_bytes()));
         // A forge hands out a commit by its whole name, although it lists only refs.
         let name = candidates
             .iter()

@@ -152,6 +152,8 @@ impl Write for Capped {
 
 #[cfg(test)]
 mod tests {
+    use std::assert_matches;
+
     use proptest::prelude::*;
 
     use super::*;
@@ -164,7 +166,7 @@ mod tests {
     fn g5_only_a_full_object_name_is_taken() {
         assert_eq!(read(&"b".repeat(40)).unwrap().unwrap().head.unwrap().as_str(), "b".repeat(40));
         for name in ["--upload-pack=x", "refs/heads/main", "HEAD~1", "bbbbbbb", &format!("{}^", "b".repeat(39))] {
-            assert!(matches!(read(name), Err(Error::Refused(_))), "{name}");
+            assert_matches!(read(name), Err(Error::Refused(_)), "{name}");
         }
     }
 

@@ -34,9 +34,10 @@ impl Settings {
 
     /// Each remote's name, with its first URL, which is the one that git fetches from.
     pub fn remote_urls(&self) -> Vec<(&str, &[u8])> {
-        let named = self.0.iter().filter_map(|(key, url)| {
-            Some((str::from_utf8(key).ok()?.strip_prefix("remote.")?.strip_suffix(".url")?, &url[..]))
-        });
+        let named = self
+            .0
+            .iter()
+            .filter_map(|(key, url)| Some((str::from_utf8(key).ok()?.strip_circumfix("remote.", ".url")?, &url[..])));
         let mut urls: Vec<_> = named.collect();
         urls.sort_by_key(|(name, _)| *name);
         urls.dedup_by_key(|(name, _)| *name);

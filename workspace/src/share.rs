@@ -54,7 +54,7 @@ impl Workspace {
         let project = &self.state.project;
         self.collect_hidden(project, b"", rules)?;
         for inner in &self.state.shared_inner {
-            let prefix = inner.root().strip_prefix(project.root()).unwrap_or(inner.root()).join("");
+            let prefix = inner.root().trim_prefix(project.root()).join("");
             // Only repositories that were there before the guest ran are asked, and their `.git` is protected.
             if Project::is_really_at(inner.root()) {
                 self.collect_hidden(inner, prefix.as_os_str().as_bytes(), rules)?;
@@ -88,7 +88,7 @@ impl Workspace {
         ];
         for record in records(&project.git(&self.folder)?.call([&["status"], &options[..]].concat()).output()?) {
             let (state, path) = record.split_at(3.min(record.len()));
-            let path = [prefix, path.strip_suffix(b"/").unwrap_or(path)].concat();
+            let path = [prefix, path.trim_suffix(b"/")].concat();
             if state == b"!! " && !rules.selection.includes(&path) || rules.selection.hides(&path) {
                 rules.paths.insert(os_string(&path));
             }

@@ -430,7 +430,7 @@ pub enum Image {
         options: Box<Options>,
     },
     /// Remove things from the cache; sandboxes keep what they need
-    #[command(after_help = "Example:\n  vmrun image rm docker.io/library/node:22")]
+    #[command(after_help = "Example:\n  vmrun image rm docker.io/library/node:26")]
     Rm {
         /// A name that `vmrun image ls` shows, the start of one, or what it is for
         #[arg(required = true, value_name = "NAME")]

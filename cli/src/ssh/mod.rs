@@ -39,7 +39,7 @@ pub fn set_up() -> Result<u8> {
 
 /// OpenSSH runs this, and speaks to it over its standard streams.
 pub fn serve(host: &str) -> Result<u8> {
-    let name = host.strip_suffix(SUFFIX).unwrap_or(host).parse().map_err(anyhow::Error::msg)?;
+    let name = host.trim_suffix(SUFFIX).parse().map_err(anyhow::Error::msg)?;
     let sandbox = Handle::find(Some(name))?;
     require_consent(&sandbox)?;
     if !sandbox.is_running() {

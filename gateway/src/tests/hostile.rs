@@ -1,5 +1,6 @@
 //! Streams that are malformed, endless or stalled.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use super::*;
@@ -20,7 +21,7 @@ async fn n7_a_request_whose_end_is_in_doubt_carries_no_second_one() {
     // The chunks decide, and the server is not told of the other length.
     let reply = send("content-length: 44\r\ntransfer-encoding: chunked", &format!("0\r\n\r\n{hidden}")).await;
     assert!(reply.starts_with("HTTP/1.1 200"), "{reply}");
-    assert!(matches!(&fixture.requests()[..], [seen] if !seen.contains("44") && !seen.contains("closed")));
+    assert_matches!(&fixture.requests()[..], [seen] if !seen.contains("44") && !seen.contains("closed"));
 }
 
 #[tokio::test(start_paused = true)]
@@ -56,7 +57,7 @@ async fn h4_a_guests_stream_takes_a_destination_and_no_policy() {
 async fn a_protocol_that_only_begins_like_http_is_logged_as_refused() {
     let fixture = Setup::default().start();
     exchange(fixture.open("cache.test", 6379).await, b"FLUSHALL\r\n").await;
-    assert!(matches!(&fixture.events()[..], [Event { port: 6379, outcome: Outcome::Refused(_), .. }]));
+    assert_matches!(&fixture.events()[..], [Event { port: 6379, outcome: Outcome::Refused(_), .. }]);
     fixture.assert_no_egress();
 }
 

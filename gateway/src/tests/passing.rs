@@ -1,5 +1,7 @@
 //! Protocols other than plain requests, and the way through a company's proxy.
 
+use std::assert_matches;
+
 use hyper::body::Frame;
 
 use super::*;
@@ -15,8 +17,8 @@ async fn n6_a_tunnel_shows_the_servers_own_certificate_and_only_for_the_name_tha
     assert!(exchange(stream, &request("pinned.test", "GET /", "", b"")).await.starts_with("HTTP/1.1 200"));
 
     let events = fixture.events();
-    assert!(matches!(&events[0].outcome, Outcome::Refused(refusal) if refusal.reason.contains("another host")));
-    assert!(matches!(&events[1].outcome, Outcome::Failed(failure) if failure.flag().unwrap() == "--tunnel a.test"));
+    assert_matches!(&events[0].outcome, Outcome::Refused(refusal) if refusal.reason.contains("another host"));
+    assert_matches!(&events[1].outcome, Outcome::Failed(failure) if failure.flag().unwrap() == "--tunnel a.test");
 }
 
 #[tokio::test]

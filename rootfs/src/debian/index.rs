@@ -115,6 +115,8 @@ fn relations(field: &str) -> impl Iterator<Item = Vec<&str>> {
 
 #[cfg(test)]
 mod tests {
+    use std::assert_matches;
+
     use proptest::prelude::*;
 
     use super::*;
@@ -148,7 +150,7 @@ mod tests {
             ("broken", "1", "Depends: gone"),
         ]);
         assert_eq!(files(&index, &["tool", "mawk"]), ["lib_1.0+u1", "mawk_1", "tool_1"]);
-        assert!(matches!(index.closure(&["broken"]), Err(Error::NoPackage(name)) if name == "gone"));
+        assert_matches!(index.closure(&["broken"]).err(), Some(Error::NoPackage(name)) if name == "gone");
     }
 
     proptest! {

@@ -34,7 +34,7 @@ impl FromStr for Reference {
         let prefix = if registry == DOCKER_HUB && !path.contains('/') { "library/" } else { "" };
         let (repository, version) = (format!("{prefix}{path}"), digest.unwrap_or(tag).into());
         is_valid.then(|| Self { registry: registry.into(), repository, version }).ok_or_else(|| {
-            format!("{text:?} is not an image's name, such as node:22; the path of a file starts with ./ or /")
+            format!("{text:?} is not an image's name, such as node:26; the path of a file starts with ./ or /")
         })
     }
 }

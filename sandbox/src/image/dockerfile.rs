@@ -31,7 +31,7 @@ impl<'a> Dockerfile<'a> {
     /// The context is always in the project, so that it holds only what a sandbox would.
     pub fn read(path: &Path, settings: &Settings, tree: &'a Tree<'a>) -> Result<Self> {
         let (state, build) = (&tree.workspace.state, settings.build.clone().unwrap_or_default());
-        let inside_path = path.strip_prefix(state.project.root()).unwrap_or(path);
+        let inside_path = path.trim_prefix(state.project.root());
         let text = match path.strip_prefix(state.project.root()) {
             Ok(inside) => tree.workspace.read(tree.snapshot, inside).ok(),
             Err(_) => read_small(path)?,

@@ -111,7 +111,7 @@ impl Start<'_> {
     fn environment(&self, images: &Images<'_>, base: &Base, settings: &Settings, tree: &Tree<'_>) -> Result<Stack> {
         let root = tree.workspace.state.project.root();
         if !self.is_review || !matches!(settings.image, Some(ImageSource::Dockerfile(_))) {
-            return images.environment(base, root, Some(tree).filter(|_| !self.is_review));
+            return images.environment(base, root, (!self.is_review).then_some(tree));
         }
         images.environment(
             base,

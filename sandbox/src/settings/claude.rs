@@ -52,7 +52,7 @@ pub fn read(path: &Path, bytes: &[u8], root: &Path, home: &Path) -> Result<(Sett
         let whole = entry.strip_prefix("~/").map_or_else(|| root.join(&entry), |rest| home.join(rest));
         let whole = crate::exchange::tidied(if entry == "~" { home } else { &whole });
         let fixed: PathBuf = whole.iter().take_while(|part| !part.to_string_lossy().contains('*')).collect();
-        match (whole.strip_prefix(root), whole.strip_prefix(&fixed).unwrap_or(&whole)) {
+        match (whole.strip_prefix(root), whole.trim_prefix(&fixed)) {
             // To deny the whole home is how Claude Code is told to see only the project, as any sandbox does.
             (_, rest) if root.starts_with(&fixed) && rest.iter().all(|part| part == "**" || part == "*") => {}
             (_, rest) if root.starts_with(&fixed) && rest.starts_with("**") => {

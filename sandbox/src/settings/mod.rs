@@ -269,7 +269,7 @@ fn parse<T: serde::de::DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T>
 
 /// The same for JSON, with comments and trailing commas.
 fn parse_json<T: serde::de::DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T> {
-    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let bytes = bytes.trim_prefix("\u{feff}".as_bytes());
     let text = str::from_utf8(bytes).map_err(|error| mistake(path, bytes, error.valid_up_to(), "this is not UTF-8"))?;
     let options = jsonc_parser::ParseOptions { allow_missing_commas: false, ..Default::default() };
     jsonc_parser::parse_to_serde_value(text, &options)
@@ -288,7 +288,7 @@ fn mistake(path: &Path, bytes: &[u8], offset: usize, what: &str) -> anyhow::Erro
 /// serde lists all keys after one that it does not know. This gives its words without them, and the key that is near.
 fn likely_key(message: &str) -> Option<(&str, &str)> {
     let (what, known) = message.split_once(", expected ")?;
-    let typed = what.strip_prefix("unknown field `")?.strip_suffix('`')?;
+    let typed = what.strip_circumfix("unknown field `", '`')?;
     let distances = known.split('`').skip(1).step_by(2).map(|key| (strsim::osa_distance(typed, key), key));
     distances.min().filter(|&(distance, _)| distance <= 2).map(|(_, key)| (what, key))
 }

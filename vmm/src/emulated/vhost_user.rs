@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
+use vhost::VhostUserMemoryRegionBase;
 use vhost::vhost_user::message::*;
 use vhost::vhost_user::{BackendReqHandler, Error, GpuBackend, Result, VhostUserBackendReqHandlerMut};
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
@@ -104,7 +105,12 @@ impl VhostUserBackendReqHandlerMut for Transport {
         Ok(data)
     }
 
-    fn set_mem_table(&mut self, regions: &[VhostUserMemoryRegion], files: Vec<File>) -> Result<()> {
+    fn set_mem_table(
+        &mut self,
+        regions: &[VhostUserMemoryRegion],
+        files: Vec<File>,
+        _: Option<bool>,
+    ) -> Result<Option<Vec<VhostUserMemoryRegionBase>>> {
         let mut ranges = Vec::new();
         for (region, file) in regions.iter().zip(files) {
             let size = usize::try_from(region.memory_size).map_err(|_| Error::InvalidParam)?;
@@ -113,7 +119,8 @@ impl VhostUserBackendReqHandlerMut for Transport {
         ranges.sort_by_key(|(address, ..)| *address);
         self.memory = Some(Arc::new(GuestRam::from_ranges_with_files(ranges).map_err(|_| Error::InvalidParam)?));
         self.regions = regions.to_vec();
-        self.change(0, |_| ())
+        // Only live migration, which is not offered, asks where the regions were mapped.
+        self.change(0, |_| None)
     }
 
     fn set_vring_num(&mut self, index: u32, size: u32) -> Result<()> {
@@ -209,7 +216,12 @@ impl VhostUserBackendReqHandlerMut for Transport {
         not_offered()
     }
 
-    fn add_mem_region(&mut self, _: &VhostUserSingleMemoryRegion, _: File) -> Result<()> {
+    fn add_mem_region(
+        &mut self,
+        _: &VhostUserSingleMemoryRegion,
+        _: File,
+        _: Option<bool>,
+    ) -> Result<Option<VhostUserMemoryRegionBase>> {
         not_offered()
     }
 

@@ -11,7 +11,7 @@ use std::{io, thread};
 use kvm_bindings::kvm_pre_fault_memory;
 use kvm_ioctls::VcpuFd;
 use serde::{Deserialize, Serialize};
-use vm_memory::{GuestAddress, GuestMemory, GuestMemoryRegion};
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 use zerocopy::IntoBytes;
 
 use super::memory::{self, HUGE_PAGE_BYTES, Memory, PAGE_BYTES};

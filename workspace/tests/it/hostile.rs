@@ -1,5 +1,6 @@
 //! A guest that answers with whatever it likes.
 
+use std::assert_matches;
 use std::io::{self, Read, Write};
 
 use vmrun_protocol::process::{Command, Runner};
@@ -58,7 +59,7 @@ fn g3_malformed_objects_are_refused_and_leave_no_trace() {
         &format!("{HONEST}; head=$blob"),
         &format!("{HONEST}; cut=30"),
     ] {
-        assert!(matches!(offer(script, Limits::default()), Err(Error::Refused(_))), "{script}");
+        assert_matches!(offer(script, Limits::default()), Err(Error::Refused(_)), "{script}");
     }
 }
 

@@ -32,7 +32,7 @@ impl Events {
         let pending = std::mem::take(&mut self.pending);
         self.overflowed = false;
         let json = pending.trim_ascii_start();
-        match serde_json::from_slice(json.strip_prefix(b"data:").unwrap_or(json)) {
+        match serde_json::from_slice(json.trim_prefix(b"data:")) {
             Ok(Value::Array(values)) => values.iter().for_each(take),
             Ok(value) => take(&value),
             Err(_) => {}

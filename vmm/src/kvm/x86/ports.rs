@@ -1,6 +1,5 @@
 //! I/O ports: the serial port for the boot log, and ACPI's registers for power and reset.
 
-use std::convert::Infallible;
 use std::io::Write;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -46,9 +45,9 @@ struct SavedSerial {
 }
 
 impl Trigger for Doorbell {
-    type E = Infallible;
+    type E = !;
 
-    fn trigger(&self) -> Result<(), Infallible> {
+    fn trigger(&self) -> Result<(), !> {
         self.ring();
         Ok(())
     }
