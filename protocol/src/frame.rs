@@ -10,7 +10,8 @@ pub const MAX_BYTES: usize = 8 << 20;
 pub const HEADER_BYTES: usize = 4;
 
 pub fn encode<T: Serialize>(message: &T) -> io::Result<Vec<u8>> {
-    let mut bytes = postcard::to_extend(message, vec![0; HEADER_BYTES]).map_err(invalid)?;
+    let mut bytes = vec![0; HEADER_BYTES];
+    postcard::to_extend(message, &mut bytes).map_err(invalid)?;
     let header = u32::try_from(bytes.len() - HEADER_BYTES).map_err(invalid)?.to_le_bytes();
     body_length(header, MAX_BYTES)?;
     bytes[..HEADER_BYTES].copy_from_slice(&header);

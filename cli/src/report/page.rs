@@ -1,6 +1,6 @@
 //! The report as one page. It has no script and loads nothing, and the guest's text is only ever an element's text.
 
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{DOCTYPE, Html, html};
 
 use super::{Report, spent, traffic};
 use crate::{output, say};
@@ -13,7 +13,7 @@ fn plain(text: &str) -> String {
     text.lines().map(say::inert_line).collect::<Vec<_>>().join("\n")
 }
 
-pub fn of(report: &Report) -> Markup {
+pub fn of(report: &Report) -> Html {
     let (account, spend) = (&report.account, &report.account.spend);
     let facts = [("Project", report.project.clone()), ("Command", report.command()), ("Started", report.when())];
     html! {
@@ -24,7 +24,7 @@ pub fn of(report: &Report) -> Markup {
                 meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'";
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 title { "vmrun: " (report.name) }
-                style { (PreEscaped(STYLE)) }
+                style { (Html::from_already_escaped_const(STYLE)) }
             }
             body {
                 h1 { (report.name) " " (report.outcome) }
@@ -65,11 +65,11 @@ pub fn of(report: &Report) -> Markup {
     }
 }
 
-fn section(heading: &str, rows: Vec<(String, String)>) -> Markup {
+fn section(heading: &str, rows: Vec<(String, String)>) -> Html {
     html! { @if !rows.is_empty() { h2 { (heading) } (pairs(rows)) } }
 }
 
-fn pairs(rows: impl IntoIterator<Item = (String, String)>) -> Markup {
+fn pairs(rows: impl IntoIterator<Item = (String, String)>) -> Html {
     html! { table { @for (first, second) in rows { tr { th { (say::inert(&first)) } td { (say::inert(&second)) } } } } }
 }
 
@@ -79,7 +79,7 @@ fn kind(line: &str) -> &'static str {
 }
 
 /// Dollars and tokens so far, each against its own total.
-fn chart(report: &Report) -> Markup {
+fn chart(report: &Report) -> Html {
     let (spend, started, (width, height)) = (&report.account.spend, report.account.started, CHART);
     let end = report
         .seconds

@@ -38,7 +38,7 @@ pub fn write(file: &File, state: &impl Serialize, ram: &GuestRam, touched: &[Ran
             _ => runs.push((start.0, length)),
         }
     }
-    let encoded = postcard::to_stdvec(&(state, runs)).doing("encode the machine's state")?;
+    let encoded = postcard::to_vec(&(state, runs)).doing("encode the machine's state")?;
     let header: Header = [encoded.len().try_into().doing("encode the machine's state")?, crc32fast::hash(&encoded)];
     check_length(header[0])?;
     file.write_all_at(&[header.as_bytes(), &encoded].concat(), 0).doing("write the template")
@@ -126,7 +126,7 @@ mod tests {
         #[test]
         fn s4_runs_with_a_right_checksum_are_mapped_only_inside_ram(address in 0..6u64, shift in 0..64u32, pages in 0..3usize) {
             let (file, address, length) = (tempfile::tempfile().unwrap(), address << shift, pages * 4096);
-            let encoded = postcard::to_stdvec(&((), vec![(address, length)])).unwrap();
+            let encoded = postcard::to_vec(&((), vec![(address, length)])).unwrap();
             let header: Header = [encoded.len().try_into().unwrap(), crc32fast::hash(&encoded)];
             file.write_all_at(&[header.as_bytes(), &encoded].concat(), 0).unwrap();
             file.set_len(RAM_OFFSET + length as u64).unwrap();

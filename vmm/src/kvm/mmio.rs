@@ -333,7 +333,7 @@ mod tests {
 
     #[test]
     fn fuzz_saved_device() {
-        let seed = postcard::to_stdvec(&set_up(1, 0x3000).save()).unwrap();
+        let seed = postcard::to_vec(&set_up(1, 0x3000).save()).unwrap();
         vmrun_fuzz::bytes("saved_device", &[&seed], |bytes| {
             let _ = postcard::from_bytes::<super::super::template::Saved>(bytes);
             let mut transport = set_up(0, 0x3000);
