@@ -16,16 +16,21 @@ pub enum Engine {
 }
 
 impl Engine {
+    /// What [`Self::choose`] gives if it succeeds.
+    pub(crate) fn expected(asked: Option<Self>) -> Self {
+        asked.unwrap_or_else(|| kvm_module().map_or(Self::Emulated, |_| Self::Kvm))
+    }
+
     /// Emulation is chosen unasked only on a CPU that cannot do better. On any other, a missing KVM is an error,
     /// because it can be put right and emulation is several times slower.
     pub(crate) fn choose(asked: Option<Self>) -> Result<Self> {
-        match (asked, kvm_module()) {
-            (Some(Self::Emulated), _) | (None, None) => Ok(Self::Emulated),
-            (_, Some(module)) => match File::options().read(true).write(true).open("/dev/kvm") {
+        match (Self::expected(asked), kvm_module()) {
+            (Self::Emulated, _) => Ok(Self::Emulated),
+            (Self::Kvm, Some(module)) => match File::options().read(true).write(true).open("/dev/kvm") {
                 Ok(_) => Ok(Self::Kvm),
                 Err(error) => Err(advise(format!("cannot open /dev/kvm: {error}"), fix(error.kind(), module))),
             },
-            (Some(Self::Kvm), None) => Err(advise(
+            (Self::Kvm, None) => Err(advise(
                 "this CPU offers no hardware virtualisation",
                 "turn it on in the firmware's settings (or nesting, in a cloud VM), or use `--engine emulated`",
             )),

@@ -33,7 +33,7 @@ pub struct Options {
     #[arg(long, value_name = "TIME")]
     stall: Option<Span>,
 
-    /// How many CPUs [default: all]
+    /// How many CPUs [default: all, or 1 if emulated]
     #[arg(long, value_name = "COUNT", help_heading = "Machine")]
     cpus: Option<u8>,
     /// How much memory [default: half the host's, 16G at most]

@@ -82,7 +82,7 @@ impl Layers {
 
     /// Each value that is in effect.
     pub fn explain(&self) -> Vec<Shown> {
-        let defaults = [("default".into(), Settings::defaults())];
+        let defaults = [("default".into(), Settings::defaults(self.effective().engine))];
         let mut all: Vec<Shown> = Vec::new();
         for next in self.list.iter().chain(&defaults).flat_map(|(source, settings)| shown(source, settings)) {
             let is_settled =

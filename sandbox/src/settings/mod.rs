@@ -106,9 +106,9 @@ impl Settings {
         self.kernel.iter_mut().for_each(|kernel| *kernel = folder.join(&kernel));
     }
 
-    /// What holds where nothing is set.
-    fn defaults() -> Self {
-        let none = Self::default();
+    /// What holds where nothing but the `engine` is set.
+    fn defaults(engine: Option<Engine>) -> Self {
+        let none = Self { engine, ..Self::default() };
         Self {
             stall: Some(Span(none.stall_time())),
             cpus: Some(none.cpu_count()),
@@ -207,8 +207,13 @@ impl Settings {
     }
 
     pub(crate) fn cpu_count(&self) -> u8 {
-        let all = std::thread::available_parallelism().map_or(1, usize::from);
-        self.cpus.unwrap_or(u8::try_from(all).unwrap_or(u8::MAX).min(vmrun_vmm::MAX_CPUS))
+        let wanted = match Engine::expected(self.engine) {
+            Engine::Kvm => std::thread::available_parallelism().map_or(1, usize::from),
+            // QEMU reads an instruction a piece at a time. If another CPU patches it meanwhile, as Java's compiler
+            // does, a mix of the old and the new one runs.
+            Engine::Emulated => 1,
+        };
+        self.cpus.unwrap_or(u8::try_from(wanted).unwrap_or(u8::MAX).min(vmrun_vmm::MAX_CPUS))
     }
 
     /// Whole huge pages.

@@ -103,7 +103,8 @@ impl ProjectFile {
         fn no_more<T: PartialOrd>(asked: Option<T>, limit: Option<T>) -> Option<T> {
             asked.filter(|asked| limit.is_none_or(|limit| *asked <= limit))
         }
-        let (asked, limits) = (self.settings.clone(), user.clone().over(Settings::defaults()));
+        // What a project may have of the host does not depend on the engine.
+        let (asked, limits) = (self.settings.clone(), user.clone().over(Settings::defaults(Some(crate::Engine::Kvm))));
         if self.lists_allowed {
             user.allow.retain(|rule| asked.allow.contains(rule));
         }

@@ -7,6 +7,34 @@ use vmrun_tests::user::{User, setting};
 use vmrun_tests::{eventually, processes};
 
 #[test]
+fn by_default_code_that_another_thread_patches_runs_whole() {
+    // The second word is by turns `mov al, 1; ret` and `mov ah, 2; ret`. A mix of the two returns something else.
+    let script = r#"cc -O1 -pthread -x c -o /tmp/patch - <<'END'
+        #include <pthread.h>
+        #include <stdio.h>
+        #include <sys/mman.h>
+        #include <time.h>
+        static volatile unsigned *code;
+        static void *patch(void *unused) { for (;;) { code[1] = 0x90c301b0; code[1] = 0x90c302b4; } }
+        int main(void) {
+            code = mmap(0, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+            code[0] = 0x00ebc031; /* xor eax, eax; jmp to the second word */
+            code[1] = 0x90c301b0;
+            pthread_t patcher;
+            pthread_create(&patcher, 0, patch, 0);
+            long mixed = 0;
+            for (time_t end = time(0) + 3; time(0) < end;) {
+                int result = ((int (*)(void))code)();
+                mixed += result != 1 && result != 0x200;
+            }
+            printf("%ld mixed", mixed);
+        }
+END
+        /tmp/patch"#;
+    assert_eq!(User::with_folder().inside(&[], script).ok(), "0 mixed");
+}
+
+#[test]
 fn v7_it_has_several_cpus_much_memory_and_the_promised_tools() {
     let script = r#"
         lscpu --parse=cpu,core,socket | grep -v '#' | xargs
