@@ -87,6 +87,8 @@ impl Images<'_> {
             initramfs: Some(root),
             network: Some(channel),
             files: vec![File::new("/run/vmrun/ca.pem", network.trust.bundle.clone(), User::Root)],
+            // Several CPUs are safe here even if emulated: dpkg and its scripts do not patch their running code.
+            cpus: Some(self.settings.cpus_or_all()),
             ..Needs::default()
         };
         let builder = Builder::start(self, &Stack::bare(kernel.clone()), draft, needs)?;

@@ -35,6 +35,7 @@ pub struct Needs {
     pub files: Vec<vmrun_protocol::File>,
     /// Whether such a builder is started often enough to be worth a template.
     pub is_common: bool,
+    pub cpus: Option<u8>,
     pub memory_mib: Option<u32>,
 }
 
@@ -91,6 +92,7 @@ impl Builder {
         let variables = variables.map(|(name, value)| (name.into(), value.into())).collect();
         let mut machine = Machine::boot(Boot {
             hardware: &Hardware {
+                cpus: needs.cpus.unwrap_or(images.hardware.cpus),
                 memory_mib: needs.memory_mib.unwrap_or(usual_mib),
                 templates,
                 ..images.hardware.clone()

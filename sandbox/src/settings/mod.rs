@@ -207,13 +207,17 @@ impl Settings {
     }
 
     pub(crate) fn cpu_count(&self) -> u8 {
-        let wanted = match Engine::expected(self.engine) {
-            Engine::Kvm => std::thread::available_parallelism().map_or(1, usize::from),
+        match Engine::expected(self.engine) {
+            Engine::Kvm => self.cpus_or_all(),
             // QEMU reads an instruction a piece at a time. If another CPU patches it meanwhile, as Java's compiler
             // does, a mix of the old and the new one runs.
-            Engine::Emulated => 1,
-        };
-        self.cpus.unwrap_or(u8::try_from(wanted).unwrap_or(u8::MAX).min(vmrun_vmm::MAX_CPUS))
+            Engine::Emulated => self.cpus.unwrap_or(1),
+        }
+    }
+
+    pub(crate) fn cpus_or_all(&self) -> u8 {
+        let all = std::thread::available_parallelism().map_or(1, usize::from);
+        self.cpus.unwrap_or(u8::try_from(all).unwrap_or(u8::MAX).min(vmrun_vmm::MAX_CPUS))
     }
 
     /// Whole huge pages.
