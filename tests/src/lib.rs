@@ -19,8 +19,8 @@ pub mod user;
 
 use std::time::{Duration, Instant};
 
-/// Long enough for an agent under two levels of emulation. It only keeps a test from hanging.
-pub const PATIENCE: Duration = Duration::from_secs(900);
+/// Long enough to build the base under emulation on a slow machine. It only keeps a test from hanging.
+pub const PATIENCE: Duration = Duration::from_mins(30);
 
 /// Waits until `check` gives something.
 #[track_caller]
