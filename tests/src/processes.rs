@@ -40,6 +40,16 @@ pub fn signal(id: u32, signal: Signal) {
     rustix::process::kill_process(Pid::from_raw(id.cast_signed()).unwrap(), signal).unwrap();
 }
 
+/// Waits for every thread, because each runs on for a moment after the signal is sent.
+pub fn stop(id: u32) {
+    signal(id, Signal::STOP);
+    crate::eventually("its threads to stop", || {
+        let threads = fs::read_dir(format!("/proc/{id}/task")).unwrap();
+        let mut threads = threads.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        threads.all(|thread| status(thread, "State").is_none_or(|state| state.starts_with('T'))).then_some(())
+    });
+}
+
 impl Process {
     pub fn runs_the_guest(&self) -> bool {
         matches!(&*self.role, "vmm" | "emulator")

@@ -87,7 +87,7 @@ fn t2_a_guest_that_dies_within_a_sequence_leaves_no_mode_and_no_input() {
     let mut terminal = Terminal::open(&user, 24, 80, &["run", "--", "bash", "-c", script]);
     terminal.wait_for("ready");
     let machine = processes::machine_of(terminal.id());
-    processes::signal(terminal.id(), Signal::STOP);
+    processes::stop(terminal.id());
     processes::signal(machine.id, Signal::KILL);
     terminal.press("typed\r");
     vmrun_tests::eventually("the keys", || (terminal.unread_input() > 0).then_some(()));
