@@ -14,9 +14,13 @@ pub struct Process {
     pub role: String,
 }
 
+/// The processes or threads that a folder of `/proc` lists.
+fn ids_in(folder: impl AsRef<Path>) -> impl Iterator<Item = u32> {
+    fs::read_dir(folder).unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}
+
 pub fn descendants(parent: u32) -> Vec<Process> {
-    let all = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse::<u32>().ok());
-    let children = all.filter(|&id| status(id, "PPid") == Some(parent.to_string()));
+    let children = ids_in("/proc").filter(|&id| status(id, "PPid") == Some(parent.to_string()));
     let with_theirs = children.flat_map(|id| {
         let arguments = fs::read_to_string(format!("/proc/{id}/cmdline")).unwrap_or_default();
         let role =
@@ -44,8 +48,7 @@ pub fn signal(id: u32, signal: Signal) {
 pub fn stop(id: u32) {
     signal(id, Signal::STOP);
     crate::eventually("its threads to stop", || {
-        let threads = fs::read_dir(format!("/proc/{id}/task")).unwrap();
-        let mut threads = threads.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        let mut threads = ids_in(format!("/proc/{id}/task"));
         threads.all(|thread| status(thread, "State").is_none_or(|state| state.starts_with('T'))).then_some(())
     });
 }

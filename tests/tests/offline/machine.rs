@@ -51,7 +51,7 @@ fn v7_it_has_several_cpus_much_memory_and_the_promised_tools() {
     let output = user.inside(&["--cpus", "3", "--memory", "5G"], script).ok();
     let mut lines: Vec<_> = output.lines().collect();
     let clock: u64 = lines.remove(9).parse().unwrap();
-    assert!(std::time::UNIX_EPOCH.elapsed().unwrap().as_secs().abs_diff(clock) < vmrun_tests::PATIENCE.as_secs());
+    assert!(std::time::UNIX_EPOCH.elapsed().unwrap().as_secs().abs_diff(clock) < 15 * 60);
     let project = user.project.to_str().unwrap();
     assert_eq!(
         lines,
